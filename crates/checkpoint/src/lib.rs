@@ -1,0 +1,1 @@
+//! Safe positions and their durable store for outboxd.

@@ -1,0 +1,1 @@
+//! Enqueue outbox events and consume them once through an inbox.

@@ -1,0 +1,1 @@
+//! The outboxd.toml file.

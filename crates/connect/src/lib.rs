@@ -1,0 +1,1 @@
+//! libpq-style connection strings, TLS and login for outboxd.

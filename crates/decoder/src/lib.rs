@@ -1,0 +1,1 @@
+//! Postgres replication connection and pgoutput parser.

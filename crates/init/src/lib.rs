@@ -1,0 +1,1 @@
+//! Derives an outboxd configuration from a table or a Debezium connector.

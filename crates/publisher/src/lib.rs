@@ -1,0 +1,1 @@
+//! Ordered, acknowledged sends to Kafka for outboxd.

@@ -1,0 +1,1 @@
+//! The outboxd pipeline: streaming, backfill, parking, replay and recovery.

@@ -1,0 +1,1 @@
+//! Real servers, faults and the delivery checker for end-to-end tests.
