@@ -1,0 +1,107 @@
+//! A connection for SQL: a finished login, handed to `tokio-postgres`.
+
+use std::io;
+use std::ops::{Deref, DerefMut};
+use std::pin::Pin;
+use std::task::{Context, Poll};
+
+use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
+use tokio::task::AbortHandle;
+use tokio_postgres::{Client, Config, NoTls};
+
+use crate::{Database, Socket, describe};
+
+/// A [`Client`] on the primary. Dropping it closes the socket, even in the middle of a query.
+#[derive(Debug)]
+pub struct Sql {
+    client: Client,
+    server: Database,
+    version: u32,
+    driver: AbortHandle,
+}
+
+impl Sql {
+    pub(crate) async fn adopt(socket: Socket, server: Database, version: u32) -> io::Result<Self> {
+        let stream = Handover { socket, greeting: GREETING };
+        let adopted = Config::new().user("unsent").connect_raw(stream, NoTls).await;
+        let (client, connection) = adopted.map_err(|error| io::Error::other(describe(&error)))?;
+        let driver = tokio::spawn(async move {
+            if let Err(error) = connection.await {
+                tracing::debug!(cause = describe(&error), "sql connection ended");
+            }
+        });
+        Ok(Self { client, server, version, driver: driver.abort_handle() })
+    }
+
+    /// The database, pinned to the host and address that this connection reached.
+    pub fn server(&self) -> &Database {
+        &self.server
+    }
+
+    /// The server's version as a number: 150018 is 15.18.
+    pub fn version(&self) -> u32 {
+        self.version
+    }
+}
+
+impl Deref for Sql {
+    type Target = Client;
+
+    fn deref(&self) -> &Client {
+        &self.client
+    }
+}
+
+impl DerefMut for Sql {
+    fn deref_mut(&mut self) -> &mut Client {
+        &mut self.client
+    }
+}
+
+impl Drop for Sql {
+    fn drop(&mut self) {
+        self.driver.abort();
+    }
+}
+
+/// `AuthenticationOk`, then `ReadyForQuery`.
+const GREETING: &[u8] = b"R\0\0\0\x08\0\0\0\0Z\0\0\0\x05I";
+
+/// `tokio-postgres` insists on logging in. This drops its start-up message and answers as a server
+/// that needs no password would; from then on it is the socket.
+struct Handover {
+    socket: Socket,
+    greeting: &'static [u8],
+}
+
+impl AsyncRead for Handover {
+    fn poll_read(
+        mut self: Pin<&mut Self>,
+        cx: &mut Context<'_>,
+        buf: &mut ReadBuf<'_>,
+    ) -> Poll<io::Result<()>> {
+        if self.greeting.is_empty() {
+            Pin::new(&mut self.socket).poll_read(cx, buf)
+        } else {
+            Pin::new(&mut self.greeting).poll_read(cx, buf)
+        }
+    }
+}
+
+impl AsyncWrite for Handover {
+    fn poll_write(mut self: Pin<&mut Self>, cx: &mut Context<'_>, buf: &[u8]) -> Poll<io::Result<usize>> {
+        if self.greeting.is_empty() {
+            Pin::new(&mut self.socket).poll_write(cx, buf)
+        } else {
+            Poll::Ready(Ok(buf.len()))
+        }
+    }
+
+    fn poll_flush(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
+        Pin::new(&mut self.socket).poll_flush(cx)
+    }
+
+    fn poll_shutdown(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
+        Pin::new(&mut self.socket).poll_shutdown(cx)
+    }
+}
