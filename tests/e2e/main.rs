@@ -1,0 +1,3 @@
+//! End-to-end tests, in one binary so that they link once. `outboxd_tests` says how to write one.
+
+mod harness;

@@ -1,0 +1,221 @@
+//! A TCP proxy between loopback ports that cuts, stalls and delays.
+
+use std::io::{self, Read, Write};
+use std::net::{Shutdown, TcpListener, TcpStream};
+use std::sync::{Arc, Condvar, Mutex, Weak, mpsc};
+use std::thread;
+use std::time::{Duration, Instant};
+
+use crate::net::{LOOPBACK, listen, listening};
+
+pub struct Proxy(Arc<Shared>);
+
+struct Shared {
+    routes: Vec<Route>,
+    kafka: bool,
+    state: Mutex<State>,
+    changed: Condvar,
+}
+
+#[derive(Clone, Copy)]
+struct Route {
+    port: u16,
+    target: u16,
+}
+
+#[derive(Default)]
+struct State {
+    /// Every connection so far; the index is its number.
+    connections: Vec<Weak<Connection>>,
+    /// Connections numbered below this forward nothing.
+    stalled_below: usize,
+    replies_stalled: bool,
+    refusing: bool,
+    closed: bool,
+    delay: Duration,
+}
+
+struct Connection {
+    client: TcpStream,
+    server: TcpStream,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+enum Direction {
+    Request,
+    Reply,
+}
+
+impl Proxy {
+    pub fn to(port: u16) -> Self {
+        Self::start(&[port], false)
+    }
+
+    /// One port for each broker. Replies name these ports, so that clients do not go round the proxy.
+    pub(crate) fn to_brokers(ports: &[u16]) -> Self {
+        Self::start(ports, true)
+    }
+
+    fn start(targets: &[u16], kafka: bool) -> Self {
+        let listeners: Vec<_> = targets.iter().map(|_| listen()).collect();
+        let routes =
+            listeners.iter().zip(targets).map(|(&(_, port), &target)| Route { port, target }).collect();
+        let shared = Arc::new(Shared { routes, kafka, state: Mutex::default(), changed: Condvar::new() });
+        for ((listener, _), &target) in listeners.into_iter().zip(targets) {
+            let shared = shared.clone();
+            thread::spawn(move || shared.accept(&listener, target));
+        }
+        Self(shared)
+    }
+
+    pub fn port(&self) -> u16 {
+        self.0.routes[0].port
+    }
+
+    /// `host:port`, or several with commas between them.
+    pub fn address(&self) -> String {
+        self.0.routes.iter().map(|route| format!("{LOOPBACK}:{}", route.port)).collect::<Vec<_>>().join(",")
+    }
+
+    /// How many connections were made so far.
+    pub fn connections(&self) -> usize {
+        self.0.state.lock().unwrap().connections.len()
+    }
+
+    /// Closes the open connections. New ones work.
+    pub fn cut(&self) {
+        self.change(|state| state.connections.iter().filter_map(Weak::upgrade).for_each(|open| open.close()));
+    }
+
+    /// Closes the open connections, and new ones too until `resume`.
+    pub fn refuse(&self) {
+        self.change(|state| state.refusing = true);
+        self.cut();
+    }
+
+    /// Forwards nothing, not even a close, until `resume`.
+    pub fn stall(&self) {
+        self.change(|state| state.stalled_below = usize::MAX);
+    }
+
+    /// Stalls the open connections, as a firewall that has forgotten them does. New ones work.
+    pub fn stall_open(&self) {
+        self.change(|state| state.stalled_below = state.connections.len());
+    }
+
+    /// Requests arrive, but their answers do not, until `resume`.
+    pub fn stall_replies(&self) {
+        self.change(|state| state.replies_stalled = true);
+    }
+
+    /// Ends refusing and stalling. What was held back is delivered.
+    pub fn resume(&self) {
+        self.change(|state| (state.refusing, state.stalled_below, state.replies_stalled) = (false, 0, false));
+    }
+
+    /// Adds this much to every round trip, half in each direction.
+    pub fn delay(&self, round_trip: Duration) {
+        self.change(|state| state.delay = round_trip / 2);
+    }
+
+    fn change(&self, change: impl FnOnce(&mut State)) {
+        change(&mut self.0.state.lock().unwrap());
+        self.0.changed.notify_all();
+    }
+}
+
+impl Drop for Proxy {
+    fn drop(&mut self) {
+        self.change(|state| state.closed = true);
+        self.cut();
+        self.resume();
+        for route in &self.0.routes {
+            // Wakes the thread that waits in `accept`.
+            listening(route.port);
+        }
+    }
+}
+
+impl Connection {
+    fn close(&self) {
+        let _ = self.client.shutdown(Shutdown::Both);
+        let _ = self.server.shutdown(Shutdown::Both);
+    }
+}
+
+impl Shared {
+    fn accept(self: Arc<Self>, listener: &TcpListener, target: u16) {
+        for client in listener.incoming().flatten() {
+            let mut state = self.state.lock().unwrap();
+            if state.closed {
+                return;
+            }
+            if state.refusing {
+                continue;
+            }
+            let Ok(server) = TcpStream::connect((LOOPBACK, target)) else { continue };
+            let _ = (client.set_nodelay(true), server.set_nodelay(true));
+            let (connection, number) = (Arc::new(Connection { client, server }), state.connections.len());
+            state.connections.push(Arc::downgrade(&connection));
+            for direction in [Direction::Request, Direction::Reply] {
+                let (shared, connection) = (self.clone(), connection.clone());
+                thread::spawn(move || shared.forward(&connection, number, direction));
+            }
+        }
+    }
+
+    /// Reads on one thread and writes on another, so that a delay does not limit throughput.
+    fn forward(&self, connection: &Connection, number: usize, direction: Direction) {
+        let (mut from, mut to) = match direction {
+            Direction::Request => (&connection.client, &connection.server),
+            Direction::Reply => (&connection.server, &connection.client),
+        };
+        let (in_transit, arrivals) = mpsc::sync_channel(64);
+        thread::scope(|scope| {
+            scope.spawn(move || {
+                let mut buffer = vec![0; 64 * 1024];
+                while let Ok(bytes) = self.receive(&mut from, &mut buffer, direction) {
+                    if bytes.is_empty() || in_transit.send((Instant::now(), bytes)).is_err() {
+                        break;
+                    }
+                }
+            });
+            for (received, bytes) in arrivals {
+                let due = received + self.wait_while_stalled(number, direction);
+                thread::sleep(due.saturating_duration_since(Instant::now()));
+                if to.write_all(&bytes).is_err() {
+                    break;
+                }
+            }
+            self.wait_while_stalled(number, direction);
+            connection.close();
+        });
+    }
+
+    /// Returns the delay in force.
+    fn wait_while_stalled(&self, number: usize, direction: Direction) -> Duration {
+        let stalled = |state: &mut State| {
+            number < state.stalled_below || (state.replies_stalled && direction == Direction::Reply)
+        };
+        self.changed.wait_while(self.state.lock().unwrap(), stalled).unwrap().delay
+    }
+
+    fn receive(&self, from: &mut impl Read, buffer: &mut [u8], direction: Direction) -> io::Result<Vec<u8>> {
+        if !(self.kafka && direction == Direction::Reply) {
+            return from.read(buffer).map(|length| buffer[..length].to_vec());
+        }
+        let mut length = [0; 4];
+        from.read_exact(&mut length)?;
+        let mut frame = length.to_vec();
+        from.take(u32::from_be_bytes(length).into()).read_to_end(&mut frame)?;
+        // Every Kafka reply that names a broker has its host and then its port in 32 bits.
+        let endpoint = |port: u16| [LOOPBACK.as_bytes(), &u32::from(port).to_be_bytes()].concat();
+        for route in &self.routes {
+            let (real, ours) = (endpoint(route.target), endpoint(route.port));
+            while let Some(at) = memchr::memmem::find(&frame, &real) {
+                frame[at..at + ours.len()].copy_from_slice(&ours);
+            }
+        }
+        Ok(frame)
+    }
+}
