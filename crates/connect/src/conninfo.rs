@@ -155,7 +155,8 @@ impl Keywords {
         self.set_unless_empty("host", decode(&hosts.join(","))?)?;
         self.set_unless_empty("port", decode(&ports.join(","))?)?;
         self.set_unless_empty("dbname", decode(dbname)?)?;
-        self.after_password = false;
+        // An @ in the query may be the end of an unencoded password.
+        self.after_password = query.contains('@');
         for pair in query.split('&').filter(|pair| !pair.is_empty()) {
             match pair.split_once('=') {
                 Some(("ssl", "true")) => self.set("sslmode", "require".into())?,

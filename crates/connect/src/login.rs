@@ -114,8 +114,9 @@ async fn send(
 ) -> Result<(), Failure> {
     let mut out = BytesMut::new();
     write(&mut out).map_err(|error| Failure::Login(format!("cannot send the login: {error}")))?;
-    socket.write_all(&out).await?;
-    Ok(socket.flush().await?)
+    let Err(error) = socket.write_all(&out).await else { return Ok(()) };
+    // A server that hangs up has usually said why first, as when it refuses a client certificate.
+    Err(receive(socket).await.err().unwrap_or(error.into()))
 }
 
 /// Reads one message and not a byte more, so that the socket can change hands at any point.

@@ -182,6 +182,10 @@ pub(crate) fn hosts(keywords: &Keywords) -> Result<Vec<Host>, Error> {
     if ![0, 1, count].contains(&ports.len()) {
         return Err(Error::conninfo("give one port for all hosts, or one for each"));
     }
+    // Such a host is a mistyped string, and displaying it could show the password.
+    if names.iter().any(|name| !name.starts_with('/') && name.contains(['=', '@', ';'])) {
+        return Err(Error::conninfo("host is not a host name; separate keywords with spaces"));
+    }
     let [packaged, upstream] = SOCKET_DIRECTORIES;
     let local = if Path::new(packaged).is_dir() { packaged } else { upstream };
     (0..count)

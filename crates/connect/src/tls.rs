@@ -35,7 +35,9 @@ pub(crate) async fn negotiate(mut tcp: TcpStream, host: &str, tls: &TlsOptions) 
             b'S' => {}
             b'N' if tls.mode < SslMode::Require => return Ok(Socket::Tcp(tcp)),
             b'N' => {
-                return Err(Failure::Tls("the server offers none; set ssl=on there, or lower sslmode".into()));
+                return Err(Failure::Tls(
+                    "the server offers none; set ssl=on there, or lower sslmode".into(),
+                ));
             }
             b'E' => return Err(io::Error::other("it could not start a backend").into()),
             _ => return Err(Failure::Protocol),
