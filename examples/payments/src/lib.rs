@@ -1,1 +1,0 @@
-//! A payment saga on outboxd.
