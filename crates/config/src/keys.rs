@@ -4,8 +4,16 @@ pub(crate) type Keys = &'static [&'static str];
 
 pub(crate) const TOP: Keys =
     &["name", "delivery", "postgres", "kafka", "http", "replay", "parking", "outbox"];
-pub(crate) const POSTGRES: Keys =
-    &["url", "password_file", "password_command", "slot", "publication", "auto_recover", "share_state"];
+pub(crate) const POSTGRES: Keys = &[
+    "url",
+    "password",
+    "password_file",
+    "password_command",
+    "slot",
+    "publication",
+    "auto_recover",
+    "share_state",
+];
 pub(crate) const KAFKA: Keys =
     &["brokers", "properties", "password_file", "password_command", "token_file", "token_command"];
 pub(crate) const HTTP: Keys = &["listen"];

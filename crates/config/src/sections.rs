@@ -59,10 +59,18 @@ fn secret(section: &Section<'_>, name: &str) -> Result<Option<Secret>, Error> {
 fn postgres(entry: &Entry<'_>) -> Result<Postgres, Error> {
     let section = entry.section(keys::POSTGRES)?;
     let url = section.required("url")?;
-    let mut database =
-        Database::parse_with(&url.text()?, url.document.variable).map_err(|cause| url.invalid(cause))?;
-    if let Some(password) = secret(&section, "password")? {
-        database = database.with_password(password);
+    // In the place of PGPASSWORD, where it needs no quoting or percent-encoding.
+    let password = section.optional("password", Entry::string)?;
+    let variable = |name: &str| match name {
+        "PGPASSWORD" if password.is_some() => password.clone(),
+        _ => (url.document.variable)(name),
+    };
+    let mut database = Database::parse_with(&url.text()?, variable).map_err(|cause| url.invalid(cause))?;
+    if let Some(source) = secret(&section, "password")? {
+        if let Some(password) = section.get("password") {
+            return Err(password.error("cannot be set together with `password_file` or `password_command`"));
+        }
+        database = database.with_password(source);
     }
     Ok(Postgres {
         database,
