@@ -44,6 +44,11 @@ impl Database {
         Ok(Self { hosts: options::hosts(&keywords)?, options: Arc::new(options), password: None })
     }
 
+    /// The password that the connection string or `PGPASSWORD` gives.
+    pub fn password(&self) -> Option<&SecretString> {
+        self.options.password.as_ref()
+    }
+
     /// Takes the password from `source` at each connection, ahead of any other.
     #[must_use]
     pub fn with_password(self, source: Secret) -> Self {

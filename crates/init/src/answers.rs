@@ -1,0 +1,96 @@
+//! What only the user can say, and how `init` asks for it.
+
+use std::{collections::BTreeMap, fmt};
+
+use crate::{Section, Value};
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Flag {
+    Postgres,
+    Kafka,
+    Table,
+    Filter,
+    Id,
+    Topic,
+    Key,
+    Value,
+    Partitioner,
+    Pending,
+    OrderBy,
+    AfterPublish,
+    IgnoreDelay,
+}
+
+impl Flag {
+    /// The name in the configuration; the command line has hyphens for underscores.
+    pub(crate) fn key(self) -> &'static str {
+        match self {
+            Self::Postgres => "postgres",
+            Self::Kafka => "kafka",
+            Self::Table => "table",
+            Self::Filter => "filter",
+            Self::Id => "id",
+            Self::Topic => "topic",
+            Self::Key => "key",
+            Self::Value => "value",
+            Self::Partitioner => "partitioner",
+            Self::Pending => "pending",
+            Self::OrderBy => "order_by",
+            Self::AfterPublish => "after_publish",
+            Self::IgnoreDelay => "ignore_delay",
+        }
+    }
+
+    pub(crate) fn ask(self, text: impl Into<String>, example: impl Into<String>) -> Question {
+        Question { flag: self, text: text.into(), example: example.into() }
+    }
+}
+
+impl fmt::Display for Flag {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "--{}", self.key().replace('_', "-"))
+    }
+}
+
+pub type Answers = BTreeMap<Flag, String>;
+
+/// Something that cannot be guessed safely.
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub struct Question {
+    pub flag: Flag,
+    pub text: String,
+    pub example: String,
+}
+
+impl fmt::Display for Question {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let (text, example) = (crate::printable(&self.text), crate::printable(&self.example));
+        let quoted = if example.contains('\'') {
+            format!("\"{}\"", example.replace('"', "\\\""))
+        } else {
+            format!("'{example}'")
+        };
+        write!(f, "{text}\n    for example: {} {quoted}", self.flag)
+    }
+}
+
+/// Writes the answers over whatever was guessed.
+pub(crate) fn apply(answers: &Answers, section: &mut Section) {
+    for (&flag, answer) in answers {
+        let value = match (flag, answer.as_str()) {
+            (Flag::Postgres | Flag::Kafka | Flag::Table | Flag::IgnoreDelay, _) => continue,
+            (Flag::Filter | Flag::Key, "none") => {
+                section.remove(flag.key());
+                continue;
+            }
+            (Flag::Filter, _) => {
+                let (column, values) = answer.split_once('=').unwrap_or((answer, ""));
+                let values = values.split('|').filter(|value| !value.is_empty());
+                Value::table([(column.trim(), Value::list(values.map(Value::text)))])
+            }
+            (Flag::AfterPublish, set) if set.contains('=') => Value::table([("set", Value::text(set))]),
+            _ => Value::text(answer),
+        };
+        section.set(flag.key(), value, format!("from {flag}"));
+    }
+}

@@ -1,0 +1,261 @@
+//! Reads a table's columns and sample rows as an `[[outbox]]` section.
+//!
+//! Guesses by name come first, then what is known of particular libraries, then the user's answers. What is
+//! left unclear becomes a question.
+
+mod libraries;
+mod marker;
+
+pub(crate) use marker::may_be_status;
+use outboxd_router::{Kind, is_legal_topic};
+
+use crate::{Answers, Column, Error, Flag, Question, Section, Table, Value, answers};
+
+const IDS: &[&str] = &["id", "eventid", "messageid", "uuid"];
+const TOPICS: &[&str] = &["topic", "kafkatopic", "topicname", "destinationtopic", "destination"];
+const TYPES: &[&str] = &["eventtype", "messagetype", "eventname", "recordtype", "type"];
+const KEYS: &[&str] =
+    &["key", "kafkakey", "partitionkey", "messagekey", "recordkey", "eventkey", "aggregateid", "entityid"];
+const VALUES: &[&str] = &[
+    "payload",
+    "value",
+    "kafkavalue",
+    "body",
+    "content",
+    "serializedevent",
+    "contentjson",
+    "eventdata",
+    "data",
+    "message",
+];
+const HEADERS: &[&str] = &["headers", "kafkaheaders", "messageheaders", "metadata", "context"];
+const CREATED: &[&str] = &[
+    "createdat",
+    "created",
+    "createdon",
+    "createtime",
+    "creationtime",
+    "insertedat",
+    "occurredat",
+    "occurredon",
+    "occurredonutc",
+    "publicationdate",
+    "added",
+    "timestamp",
+];
+const DELAYS: &[&str] = &[
+    "enqueuetime",
+    "scheduledat",
+    "scheduledfor",
+    "availableat",
+    "deliverat",
+    "sendat",
+    "publishat",
+    "notbefore",
+    "processafter",
+];
+
+/// A section in the making, and the questions that it still raises.
+struct Guess<'t> {
+    table: &'t Table,
+    section: Section,
+    questions: Vec<Question>,
+}
+
+impl Guess<'_> {
+    /// Settles a key, and with it any question about it.
+    fn set(&mut self, key: &str, value: Value, comment: impl Into<String>) {
+        self.questions.retain(|question| question.flag.key() != key);
+        self.section.set(key, value, comment);
+    }
+
+    fn template(&mut self, key: &str, template: impl AsRef<str>, comment: &str) {
+        self.set(key, Value::text(template), comment);
+    }
+
+    fn ask(&mut self, flag: Flag, text: impl Into<String>, example: impl Into<String>) {
+        self.questions.retain(|question| question.flag != flag);
+        self.section.remove(flag.key());
+        self.questions.push(flag.ask(text, example));
+    }
+}
+
+/// The names of the tables that look like an outbox.
+pub(crate) fn likely_outboxes(tables: &[Table]) -> Vec<&str> {
+    let named = |name: String| {
+        name.contains("outbox")
+            || [".event_publication", "eventuate.message", "cap.published"]
+                .iter()
+                .any(|it| name.ends_with(it))
+    };
+    // Libraries keep locks and cursors in tables of similar names.
+    let has_content = |table: &&Table| table.find(VALUES).is_some() || table.name.ends_with(".outbox");
+    tables
+        .iter()
+        .filter(|table| named(table.name.to_lowercase()))
+        .filter(has_content)
+        .map(|it| it.name.as_str())
+        .collect()
+}
+
+/// The section for `table`, or every question that `answers` leaves open.
+pub fn guess(table: &Table, answers: &Answers) -> Result<Section, Error> {
+    if table.has_all(&["invocation", "nextattempttime"]) {
+        return Err(Error::Unfit(format!("{} holds serialized method calls, not messages", table.name)));
+    }
+    let mut guess = Guess { table, section: Section::default(), questions: Vec::new() };
+    guess.set("table", Value::text(&table.name), "");
+    guess.id();
+    guess.topic();
+    guess.key_and_value();
+    guess.headers();
+    guess.order();
+    guess.delay();
+    guess.marker();
+    guess.library();
+    let Guess { mut section, mut questions, .. } = guess;
+    questions.retain(|question| !answers.contains_key(&question.flag));
+    if !questions.is_empty() {
+        return Err(Error::Unclear(questions));
+    }
+    answers::apply(answers, &mut section);
+    Ok(section)
+}
+
+impl Guess<'_> {
+    fn column_list(&self) -> String {
+        self.table.columns.iter().map(|column| column.name.as_str()).collect::<Vec<_>>().join(", ")
+    }
+
+    fn id(&mut self) {
+        let table = self.table;
+        let keys: Vec<_> =
+            table.columns.iter().filter(|it| it.in_primary_key).map(|it| it.placeholder("")).collect();
+        if let Some(column) = table.find(IDS) {
+            self.template(
+                "id",
+                column.placeholder(""),
+                "sent as header `id`, for consumers to deduplicate on",
+            );
+        } else if !keys.is_empty() {
+            self.template("id", keys.join(":"), "the primary key, sent as header `id`");
+        } else {
+            // Only columns that are known not to change after the insert.
+            let stable =
+                [TOPICS, TYPES, KEYS, VALUES, CREATED, &["aggregatetype", "aggregateversion"]].concat();
+            let columns = table.columns.iter().filter(|column| stable.contains(&column.word().as_str()));
+            let names = Value::list(columns.map(|column| Value::text(&column.name)));
+            self.set("id", names, "the table has no id, so header `id` is a digest of these");
+            if table.find(CREATED).or(table.find(&["aggregateversion"])).is_none() {
+                let text = "the table has no id, key or time that tells two equal events apart: what identifies one?";
+                self.ask(Flag::Id, text, "{column}");
+            }
+        }
+    }
+
+    fn topic(&mut self) {
+        let table = self.table;
+        let Some(column) = table.find(TOPICS).or(table.find(TYPES)) else {
+            let text =
+                format!("no column names the topic (they are {}): where do events go?", self.column_list());
+            return self.ask(Flag::Topic, text, "orders");
+        };
+        match table.sampled(column).find(|name| !is_legal_topic(name.as_bytes())) {
+            None => self.template(
+                "topic",
+                column.placeholder(""),
+                "guessed: check that consumers read these topics",
+            ),
+            Some(name) => {
+                let text =
+                    format!("{} holds {name:.80?}, which is no Kafka topic: where do events go?", column.sql);
+                self.ask(Flag::Topic, text, "orders");
+            }
+        }
+    }
+
+    fn key_and_value(&mut self) {
+        match self.table.find(KEYS) {
+            Some(column) => {
+                self.template("key", column.placeholder(""), "guessed: events that share it stay in order")
+            }
+            None => self.section.suggest(
+                "key",
+                Value::text("{column}"),
+                "none found: without one, order is not kept",
+            ),
+        }
+        let partitioner = Value::text("murmur2");
+        self.section.suggest("partitioner", partitioner, "as Java; librdkafka is crc32, Sarama is fnv1a");
+        match self.table.find(VALUES) {
+            Some(column) => self.template("value", column.placeholder(""), "sent untouched"),
+            None => {
+                self.ask(Flag::Value, format!("which of {} is the payload?", self.column_list()), "{column}")
+            }
+        }
+    }
+
+    fn headers(&mut self) {
+        let table = self.table;
+        let kind = table.find(TOPICS).and(table.find(TYPES)).map(|column| ("type", column));
+        let version = table.find(&["aggregateversion"]).map(|column| ("aggregate_version", column));
+        let headers: Vec<_> = kind
+            .into_iter()
+            .chain(version)
+            .map(|(name, it)| (name, Value::text(it.placeholder(""))))
+            .collect();
+        if !headers.is_empty() {
+            self.set("headers", Value::table(headers), "guessed");
+        }
+        let is_array = |column: &&Column| matches!(column.kind(), Kind::Array(_));
+        let names = table.find(&["kafkaheaderkeys", "headerkeys", "headernames"]).filter(is_array);
+        let values = table.find(&["kafkaheadervalues", "headervalues"]).filter(is_array);
+        if let (Some(names), Some(values)) = (names, values) {
+            let arrays = [("names", Value::text(&names.name)), ("values", Value::text(&values.name))];
+            self.set("headers_from", Value::table(arrays), "");
+        } else if let Some(column) =
+            HEADERS.iter().filter_map(|name| table.find(&[name])).find(|it| self.holds_objects(it))
+        {
+            self.template("headers_from", &column.name, "guessed: each member becomes a header");
+        }
+    }
+
+    fn holds_objects(&self, column: &Column) -> bool {
+        let mut values =
+            self.table.sampled(column).filter(|text| !["", "null", "[]"].contains(text)).peekable();
+        let unproven = values.peek().is_none();
+        match column.kind() {
+            Kind::Text if unproven => column.word().ends_with("headers"),
+            Kind::Text | Kind::Json => values.all(|text| json_object(text).is_some()),
+            _ => false,
+        }
+    }
+
+    fn order(&mut self) {
+        let table = self.table;
+        let is_integer = |column: &&Column| column.kind() == Kind::Integer;
+        let counter = table.find(&["sequencenumber", "sequence", "seq", "offset"]).filter(is_integer);
+        let counter = counter.or(table.find(IDS).filter(is_integer));
+        // Rows of one transaction share their time, and ctid is the next best sign of which came first.
+        let tiebreak = counter.map_or("ctid", |column| &column.sql);
+        let order = match table.find(&["aggregateversion"]).or(table.find(CREATED)) {
+            Some(column) => format!("{}, {tiebreak}", column.sql),
+            None => tiebreak.into(),
+        };
+        self.template("order_by", order, "the order of pending rows; later ones go in commit order");
+    }
+
+    fn delay(&mut self) {
+        if let Some(column) = self.table.find(DELAYS) {
+            let text = format!(
+                "{} looks like a delivery delay, but outboxd sends each row when it commits: is that acceptable?",
+                column.sql
+            );
+            self.ask(Flag::IgnoreDelay, text, "yes");
+        }
+    }
+}
+
+fn json_object(text: &str) -> Option<serde_json::Map<String, serde_json::Value>> {
+    serde_json::from_str(text).ok()
+}

@@ -1,0 +1,210 @@
+//! Works out what `init` is to write, changing nothing.
+
+use std::{env, path::Path, sync::LazyLock};
+
+use outboxd_config::{Config, Source};
+use outboxd_connect::{Database, Sql};
+use regex::Regex;
+use secrecy::{ExposeSecret, SecretString};
+
+use crate::{
+    Answers, Connector, Draft, Error, Finding, Flag, Preview, Section, Table, Value, answers,
+    debezium::Secrets, guess, survey,
+};
+
+/// Lies beside the configuration, which can then be shared.
+pub const PASSWORD_FILE: &str = "outboxd.password";
+const URL: &str = "DATABASE_URL";
+const BROKERS: &str = "KAFKA_BROKERS";
+
+pub struct Plan {
+    pub draft: Draft,
+    /// The draft as `run` will read it.
+    pub config: Config,
+    pub sql: Sql,
+    /// For [`PASSWORD_FILE`].
+    pub password: Option<SecretString>,
+    /// The database has no outbox, and the draft is for the standard table.
+    pub needs_table: bool,
+    pub findings: Vec<Finding>,
+    pub previews: Vec<Preview>,
+    /// Variables that the draft refers to and the environment lacks.
+    pub unset: Vec<String>,
+}
+
+pub async fn plan(mut connector: Option<Connector>, answers: &Answers) -> Result<Plan, Error> {
+    let (mut draft, secrets) =
+        connector.as_ref().map(|it| (it.draft.clone(), it.secrets.clone())).unwrap_or_default();
+    let password = servers(&mut draft, answers)?;
+    let database = match answers.get(&Flag::Postgres) {
+        Some(url) => Database::parse(url)?,
+        None => database(&draft, &secrets)?,
+    };
+    let sql = database.sql("outboxd init").await?;
+    let mut answers = answers.clone();
+    let chosen = match answers.remove(&Flag::Table) {
+        Some(typed) => Some(survey::resolve(&sql, &typed).await?.ok_or(typed)),
+        None => None,
+    };
+    let (mut findings, mut needs_table) = (Vec::new(), false);
+    let mut tables;
+    if let Some(connector) = &mut connector {
+        let surroundings = survey::surroundings(&sql, &connector.slot, &connector.publication).await?;
+        answers.extend(
+            chosen
+                .transpose()
+                .map_err(|typed| no_such_table(&typed, &surroundings.tables))?
+                .map(|it| (Flag::Table, it)),
+        );
+        connector.draft = draft;
+        findings = connector.translate(&surroundings, &answers)?;
+        (draft, tables) = (connector.draft.clone(), surroundings.tables);
+    } else {
+        tables = survey::tables(&sql).await?;
+        match choose(&tables, chosen)? {
+            Some(index) => {
+                survey::sample(&sql, &mut tables[index]).await?;
+                survey::read_statuses(&sql, &mut tables[index]).await?;
+                draft.outboxes.push(guess(&tables[index], &answers)?);
+            }
+            None => {
+                let schema: Option<String> =
+                    sql.query_one("SELECT quote_ident(current_schema())", &[]).await?.get(0);
+                draft.outboxes.push(standard(&schema.unwrap_or("public".into()), &answers));
+                needs_table = true;
+            }
+        }
+    }
+    let config = parse(&draft, &secrets)?;
+    let mut previews = Vec::new();
+    for outbox in &config.outboxes {
+        let is_source =
+            |table: &&mut Table| matches!(&outbox.source, Source::Table(name) if *name == table.name);
+        let Some(table) = tables.iter_mut().find(is_source) else { continue };
+        if connector.is_some() {
+            survey::sample(&sql, table).await?;
+        }
+        previews.push(Preview::new(
+            table,
+            &outbox.mapping,
+            survey::count_pending(&sql, &table.name, outbox).await?,
+        )?);
+    }
+    let unset = draft.variables().into_iter().filter(|name| env::var_os(name).is_none()).collect();
+    Ok(Plan { draft, config, sql, password, needs_table, findings, previews, unset })
+}
+
+/// A flag comes first, then the connector, then the environment. Gives a password taken out of the flag.
+fn servers(draft: &mut Draft, answers: &Answers) -> Result<Option<SecretString>, Error> {
+    match answers.get(&Flag::Kafka) {
+        Some(brokers) => draft.kafka.set("brokers", Value::text(brokers), ""),
+        None if draft.kafka.has("brokers") => {}
+        None => draft.kafka.set("brokers", Value::variable(BROKERS), ""),
+    }
+    let Some(url) = answers.get(&Flag::Postgres) else {
+        if !draft.postgres.has("url") {
+            draft.postgres.set("url", Value::variable(URL), "");
+        }
+        return Ok(None);
+    };
+    draft.postgres = Section::default();
+    let password_in = |url: &str| {
+        Database::parse_with(url, |name| (name == "PGUSER").then(|| "any".into()))
+            .map(|it| it.password().cloned())
+    };
+    let password = password_in(url)?;
+    let bare = if password.is_some() { without_password(url) } else { url.clone() };
+    if password_in(&bare).is_ok_and(|left| left.is_none()) {
+        draft.postgres.set("url", Value::text(bare), "");
+    } else {
+        return Err(Error::Unfit(format!(
+            "the password cannot be kept out of the file; pass the URL in {URL} instead"
+        )));
+    }
+    if password.is_some() {
+        draft.postgres.set("password_file", Value::text(PASSWORD_FILE), "keep it out of version control");
+    }
+    Ok(password.filter(|password| !password.expose_secret().is_empty()))
+}
+
+fn without_password(conninfo: &str) -> String {
+    static PASSWORD: LazyLock<Regex> = LazyLock::new(|| {
+        let (login, query) =
+            (r"^(\s*postgres(?:ql)?://[^:/]*):[^/]*(@)", r"(\?)password=[^&]*&?|&password=[^&]*");
+        let keyword = r"(?:^|\s)password\s*=\s*(?:'(?:\\.|[^'\\])*'|(?:\\.|[^\s\\])*)";
+        Regex::new(&[login, query, keyword].join("|")).expect("a valid pattern")
+    });
+    PASSWORD.replace_all(conninfo, "$1$2$3").trim().trim_end_matches('?').into()
+}
+
+/// Reads the draft as `run` would, with a stand-in for each variable that is not set yet.
+fn parse(draft: &Draft, secrets: &Secrets) -> Result<Config, Error> {
+    let referenced = draft.variables();
+    let variable = |name: &str| {
+        let known = secrets.get(name).cloned().or_else(|| env::var(name).ok());
+        known.or_else(|| referenced.contains(name).then(|| "unset".into()))
+    };
+    Config::parse_with(&draft.to_string(), Path::new(""), &variable)
+        .map_err(|error| Error::Unfit(error.message))
+}
+
+fn database(draft: &Draft, secrets: &Secrets) -> Result<Database, Error> {
+    let mut probe = Draft { postgres: draft.postgres.clone(), ..Draft::default() };
+    if let Some(name) =
+        probe.variables().iter().find(|name| !secrets.contains_key(*name) && env::var_os(name).is_none())
+    {
+        let question = Flag::Postgres
+            .ask(format!("{name} is not set: where is the database?"), "postgres://user@host/db");
+        return Err(Error::Unclear(vec![question]));
+    }
+    probe.kafka = draft.kafka.clone();
+    probe.outboxes.push(standard("public", &Answers::new()));
+    Ok(parse(&probe, secrets)?.postgres.database)
+}
+
+/// The outbox's place in `tables`, or `None` where the standard table is to be created.
+/// `chosen` is the table that `--table` names, or the name as typed if there is none.
+fn choose(tables: &[Table], chosen: Option<Result<String, String>>) -> Result<Option<usize>, Error> {
+    let position = |name: &str| tables.iter().position(|table| table.name == name);
+    match (chosen, guess::likely_outboxes(tables).as_slice()) {
+        (Some(Err(typed)), _) if typed == "outbox" || typed == "public.outbox" => Ok(None),
+        (Some(Ok(name) | Err(name)), _) => {
+            position(&name).map(Some).ok_or_else(|| no_such_table(&name, tables))
+        }
+        (None, []) => Ok(None),
+        (None, [only]) => Ok(position(only)),
+        (None, several) => Err(Error::Unclear(vec![
+            Flag::Table.ask(format!("which of {} is meant?", several.join(", ")), several[0]),
+        ])),
+    }
+}
+
+fn no_such_table(typed: &str, tables: &[Table]) -> Error {
+    let bare = typed.rsplit('.').next().unwrap_or(typed).to_lowercase();
+    let mut near = guess::likely_outboxes(tables);
+    near.extend(
+        tables.iter().map(|table| table.name.as_str()).filter(|name| name.to_lowercase().contains(&bare)),
+    );
+    let advice = near
+        .last()
+        .map_or("leave out --table to create the standard one".into(), |name| format!("is it {name}?"));
+    Error::Unfit(crate::printable(&format!("--table {typed}: this database has no such table; {advice}")))
+}
+
+fn standard(schema: &str, answers: &Answers) -> Section {
+    let mut section = Section::default();
+    for (key, text, comment) in [
+        ("table", format!("{schema}.outbox").as_str(), ""),
+        ("topic", "{event_type}", ""),
+        ("key", "{aggregate_id}", "events that share it stay in order"),
+        ("headers_from", "headers", "each member becomes a header"),
+        ("pending", "published_at IS NULL", "the existing rows that the first start publishes"),
+        ("order_by", "created_at, ctid", ""),
+    ] {
+        section.set(key, Value::text(text), comment);
+    }
+    section.set("after_publish", Value::table([("set", Value::text("published_at = now()"))]), "");
+    section.suggest_pruning("published_at");
+    answers::apply(answers, &mut section);
+    section
+}
