@@ -1,1 +1,32 @@
-//! Ordered, acknowledged sends to Kafka for outboxd.
+//! Ordered, acknowledged sends to Kafka.
+//!
+//! ```text
+//! Record --place--> Placement --send--> Lane --> librdkafka --> broker
+//!                                        ^                        |
+//!                     tickets <--poll----+------- reports <-------+
+//! ```
+//!
+//! A [`Publisher`] never repairs itself. After its first failure it sends nothing more; the caller
+//! drops it and resends from its checkpoint with a new one, passing on the [`Precautions`].
+
+mod cluster;
+mod context;
+mod error;
+mod lane;
+mod native;
+mod precautions;
+mod producer;
+mod publisher;
+mod topic;
+mod topics;
+mod transaction;
+
+pub use cluster::Cluster;
+pub use context::Context;
+pub use error::Error;
+pub use lane::Lane;
+pub use precautions::Precautions;
+pub use producer::Producer;
+pub use publisher::{Placement, Publisher, Rejection};
+pub use topic::{TopicFacts, Unavailable};
+pub use transaction::Transactions;

@@ -1,0 +1,150 @@
+//! The replication commands, one function each.
+
+use std::str::FromStr;
+use std::time::{Duration, Instant};
+
+use bytes::BytesMut;
+use fallible_iterator::FallibleIterator;
+use outboxd_connect::{Database, Wire, quote_ident};
+use postgres_protocol::message::backend::Message;
+use postgres_protocol::message::frontend;
+use tokio::io::AsyncWriteExt;
+
+use crate::feedback::SENDER_TIMEOUT;
+use crate::frames::Frames;
+use crate::{Error, History, Lsn, Malformed, Stream};
+
+const COPY_BOTH_RESPONSE: u8 = b'W';
+const SYNTAX_ERROR: &str = "42601";
+
+/// A replication connection that is not streaming yet.
+pub struct Connection {
+    wire: Wire,
+    frames: Frames,
+    system: System,
+    round_trip: Duration,
+}
+
+/// What identifies a server's log.
+#[derive(Debug, Clone)]
+pub struct System {
+    pub id: String,
+    pub history: History,
+    /// The end of the log at the time of connecting.
+    pub flushed: Lsn,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum SlotKind {
+    /// Vanishes with the connection, or at its first error.
+    Temporary,
+    Permanent,
+    /// Permanent, and copied to standbys. Needs Postgres 17.
+    Failover,
+}
+
+#[derive(Debug)]
+pub struct CreatedSlot {
+    /// The stream holds exactly the transactions that the snapshot does not.
+    pub consistent_point: Lsn,
+    /// For `SET TRANSACTION SNAPSHOT`. Valid until this connection's next command.
+    pub snapshot: String,
+}
+
+type Row = Vec<Option<String>>;
+
+impl Connection {
+    pub async fn open(database: &Database, application_name: &str) -> Result<Self, Error> {
+        let timeout = SENDER_TIMEOUT.as_millis().to_string();
+        let mut wire = database.replication(application_name, &[("wal_sender_timeout", &timeout)]).await?;
+        let mut frames = Frames::new();
+
+        let asked = Instant::now();
+        let row = match query(&mut wire, &mut frames, "IDENTIFY_SYSTEM").await {
+            Err(error) if error.code() == Some(SYNTAX_ERROR) => return Err(Error::Pooler),
+            row => row?,
+        };
+        let round_trip = asked.elapsed();
+
+        let timeline = field(&row, 1)?;
+        let file: String = match timeline {
+            1 => String::new(),
+            _ => field(&query(&mut wire, &mut frames, &format!("TIMELINE_HISTORY {timeline}")).await?, 1)?,
+        };
+        let system = System { id: field(&row, 0)?, history: History::parse(timeline, &file)?, flushed: field(&row, 2)? };
+        Ok(Self { wire, frames, system, round_trip })
+    }
+
+    pub fn system(&self) -> &System {
+        &self.system
+    }
+
+    /// The walsender's process id.
+    pub fn pid(&self) -> i32 {
+        self.wire.pid
+    }
+
+    /// Runs SQL or a replication command, and returns the last row of its result, if any, as text.
+    pub async fn query(&mut self, command: &str) -> Result<Row, Error> {
+        query(&mut self.wire, &mut self.frames, command).await
+    }
+
+    /// Waits for every write transaction that is open now, in any database, to end.
+    pub async fn create_slot(&mut self, name: &str, kind: SlotKind) -> Result<CreatedSlot, Error> {
+        let options = match kind {
+            SlotKind::Temporary => "TEMPORARY LOGICAL pgoutput EXPORT_SNAPSHOT",
+            SlotKind::Permanent => "LOGICAL pgoutput EXPORT_SNAPSHOT",
+            SlotKind::Failover => "LOGICAL pgoutput (SNAPSHOT 'export', FAILOVER true)",
+        };
+        let row = self.query(&format!("CREATE_REPLICATION_SLOT {} {options}", quote_ident(name))).await?;
+        Ok(CreatedSlot { consistent_point: field(&row, 1)?, snapshot: field(&row, 2)? })
+    }
+
+    /// Takes the slot and streams the transactions that commit at or after `from`. Postgres starts
+    /// at the slot's own position instead if that is later, and does not say so.
+    pub async fn start(mut self, slot: &str, publication: &str, from: Lsn) -> Result<Stream, Error> {
+        // Messages are always requested, because they count towards the ordinals.
+        let command = format!(
+            "START_REPLICATION SLOT {} LOGICAL {from} (proto_version '1', publication_names {}, messages 'true')",
+            quote_ident(slot),
+            replication_literal(&quote_ident(publication)),
+        );
+        self.query(&command).await?;
+        Ok(Stream::new(self.wire.socket, self.frames, self.round_trip))
+    }
+}
+
+/// The replication grammar has no escape strings, so `quote_literal` does not serve.
+fn replication_literal(text: &str) -> String {
+    format!("'{}'", text.replace('\'', "''"))
+}
+
+async fn query(wire: &mut Wire, frames: &mut Frames, command: &str) -> Result<Row, Error> {
+    let mut request = BytesMut::new();
+    frontend::query(command, &mut request)?;
+    wire.socket.write_all(&request).await?;
+    wire.socket.flush().await?;
+
+    let mut row = Row::new();
+    loop {
+        let Some(frame) = frames.next()? else {
+            frames.fill(&mut wire.socket).await?;
+            continue;
+        };
+        if frame.tag == COPY_BOTH_RESPONSE {
+            return Ok(row);
+        }
+        match frames.message(&frame)? {
+            Some(Message::ReadyForQuery(_)) => return Ok(row),
+            Some(Message::DataRow(body)) => {
+                let text = |range| String::from_utf8_lossy(&body.buffer()[range]).into_owned();
+                row = body.ranges().map(|range| Ok(range.map(text))).collect()?;
+            }
+            _ => {}
+        }
+    }
+}
+
+fn field<T: FromStr>(row: &Row, index: usize) -> Result<T, Malformed> {
+    row.get(index).and_then(|value| value.as_ref()?.parse().ok()).ok_or(Malformed("replication command result"))
+}

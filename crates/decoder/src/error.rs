@@ -1,0 +1,42 @@
+use std::io;
+use std::time::Duration;
+
+use outboxd_connect::ServerError;
+
+/// Why a replication connection cannot go on.
+#[derive(Debug, thiserror::Error)]
+pub enum Error {
+    #[error(transparent)]
+    Connect(#[from] outboxd_connect::Error),
+    #[error("{0}")]
+    Server(Box<ServerError>),
+    #[error(transparent)]
+    Malformed(#[from] Malformed),
+    #[error("the replication connection failed: {0}")]
+    Io(#[from] io::Error),
+    #[error("Postgres closed the replication connection")]
+    Closed,
+    #[error("Postgres sent nothing on the replication connection for {0:?}")]
+    Silent(Duration),
+    #[error("this process was suspended for so long that another may hold the slot")]
+    Suspended,
+    #[error("the publication did not exist at this point in the log: {0}")]
+    PublicationMissing(String),
+    #[error("the server does not take replication commands; connect to Postgres directly, not to a pooler")]
+    Pooler,
+}
+
+impl Error {
+    /// The SQLSTATE, if the server raised this error.
+    pub fn code(&self) -> Option<&str> {
+        match self {
+            Self::Server(error) => Some(&error.code),
+            _ => None,
+        }
+    }
+}
+
+/// Bytes that do not follow the protocol. Names the message and field.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, thiserror::Error)]
+#[error("malformed replication data: {0}")]
+pub struct Malformed(pub &'static str);

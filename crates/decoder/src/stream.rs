@@ -1,0 +1,106 @@
+use std::time::Duration;
+
+use outboxd_connect::Socket;
+use postgres_protocol::message::backend::{COMMAND_COMPLETE_TAG, COPY_DATA_TAG, COPY_DONE_TAG};
+use tokio::io::ReadHalf;
+use tokio::time::{Instant, timeout, timeout_at};
+use tokio_util::task::AbortOnDropHandle;
+
+use crate::frames::Frames;
+use crate::pacing::Pacer;
+use crate::pgoutput::Message;
+use crate::wire::ServerMessage;
+use crate::{Change, Error, Feedback, Sequencer};
+
+/// A live server answers the status timer well within this.
+const SILENCE: Duration = Duration::from_secs(20);
+const CLOSE_TIMEOUT: Duration = Duration::from_secs(1);
+const UNDEFINED_OBJECT: &str = "42704";
+
+/// A slot's changes. Call [`Stream::poll_change`] until it gives `None`, then [`Stream::fill`].
+/// Dropping the stream frees the slot.
+pub struct Stream {
+    socket: ReadHalf<Socket>,
+    frames: Frames,
+    sequencer: Sequencer,
+    pacer: Pacer,
+    last_heard: Instant,
+    feedback: Feedback,
+    reporter: AbortOnDropHandle<Result<(), Error>>,
+}
+
+impl Stream {
+    pub(crate) fn new(socket: Socket, frames: Frames, round_trip: Duration) -> Self {
+        let pacer = Pacer::new(&socket, round_trip);
+        let (socket, writer) = tokio::io::split(socket);
+        let feedback = Feedback::new();
+        let reporter = AbortOnDropHandle::new(tokio::spawn(feedback.clone().report(writer)));
+        Self { socket, frames, sequencer: Sequencer::default(), pacer, last_heard: Instant::now(), feedback, reporter }
+    }
+
+    pub fn feedback(&self) -> Feedback {
+        self.feedback.clone()
+    }
+
+    /// Whether the last event came from a backlog, where throughput matters more than latency.
+    pub fn is_behind(&self) -> bool {
+        self.pacer.is_behind()
+    }
+
+    /// The next change that is already in the buffer.
+    #[inline]
+    pub fn poll_change(&mut self) -> Result<Option<Change<'_>>, Error> {
+        let frame = loop {
+            let Some(frame) = self.frames.next()? else { return Ok(None) };
+            match frame.tag {
+                COPY_DATA_TAG => break frame,
+                COPY_DONE_TAG | COMMAND_COMPLETE_TAG => return Err(Error::Closed),
+                _ => self.frames.message(&frame).map_err(name_missing_publication)?,
+            };
+        };
+        let change = match ServerMessage::parse(self.frames.body(&frame))? {
+            ServerMessage::XLogData { sent_at, data } => {
+                let message = Message::parse(data)?;
+                if let Some(committed_at) = self.sequencer.committed_at() {
+                    self.pacer.handle_event(committed_at, sent_at);
+                }
+                self.sequencer.handle_message(message)?
+            }
+            ServerMessage::Keepalive { wal_end, reply_requested } => {
+                self.feedback.handle_keepalive(wal_end, reply_requested);
+                self.sequencer.handle_keepalive(wal_end)
+            }
+        };
+        Ok(Some(change))
+    }
+
+    /// Waits until there may be more to poll. Cancel safe.
+    pub async fn fill(&mut self) -> Result<(), Error> {
+        if self.frames.has_next()? {
+            return Ok(());
+        }
+        self.pacer.wait().await;
+        let read = timeout_at(self.last_heard + SILENCE, self.frames.fill(&mut self.socket));
+        self.pacer.handle_read(read.await.map_err(|_| Error::Silent(SILENCE))??);
+        self.last_heard = Instant::now();
+        self.feedback.ensure_held()
+    }
+
+    /// Sends the last confirmation and waits briefly for the server to free the slot.
+    pub async fn close(mut self) {
+        self.feedback.close();
+        let goodbye = async {
+            let _ = (&mut self.reporter).await;
+            tokio::io::copy(&mut self.socket, &mut tokio::io::sink()).await
+        };
+        // The slot's position is only a lower bound, so an unheard goodbye costs nothing.
+        let _ = timeout(CLOSE_TIMEOUT, goodbye).await;
+    }
+}
+
+fn name_missing_publication(error: Error) -> Error {
+    match error {
+        Error::Server(error) if error.code == UNDEFINED_OBJECT => Error::PublicationMissing(error.message),
+        other => other,
+    }
+}

@@ -1,0 +1,127 @@
+//! One connected librdkafka producer, and the questions that can be asked through it.
+
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use rdkafka::error::{KafkaError, RDKafkaErrorCode};
+use rdkafka::metadata::Metadata;
+use rdkafka::producer::Producer as _;
+
+use crate::cluster::creation_error;
+use crate::native::{self, Client};
+use crate::{Cluster, Context, Error, TopicFacts, Unavailable};
+
+pub(crate) const REQUEST_TIMEOUT: Duration = Duration::from_secs(8);
+const LOGIN_POLL: Duration = Duration::from_millis(250);
+
+/// A connection to the cluster. Clones share it.
+#[derive(Clone)]
+pub struct Producer {
+    pub(crate) client: Arc<Client>,
+    pub(crate) batch_size: usize,
+    pub(crate) message_limit: usize,
+    brokers: Arc<str>,
+}
+
+impl Producer {
+    /// Returns once a broker has accepted the login. A transactional id fences nobody until
+    /// [`crate::Transactions::begin`].
+    pub async fn connect(cluster: &Cluster, transactional_id: Option<&str>) -> Result<Self, Error> {
+        let (cluster, id) = (cluster.clone(), transactional_id.map(str::to_owned));
+        blocking(move || {
+            let config = cluster.producer_config(id.as_deref())?;
+            let native = config.create_native_config().map_err(creation_error)?;
+            let number = |name| native.get(name).ok().and_then(|value| value.parse().ok()).unwrap_or(usize::MAX);
+            let producer = Self {
+                client: Arc::new(config.create_with_context(cluster.context()).map_err(creation_error)?),
+                batch_size: number("batch.size"),
+                message_limit: number("message.max.bytes"),
+                brokers: cluster.brokers().into(),
+            };
+            producer.await_login().map(|()| producer)
+        })
+        .await
+    }
+
+    /// Asking creates the topic where the broker creates topics on demand, unless the property
+    /// `allow.auto.create.topics` is false.
+    pub async fn describe(&self, topic: &str) -> Result<Result<TopicFacts, Unavailable>, Error> {
+        let (this, topic) = (self.clone(), topic.to_owned());
+        blocking(move || this.describe_blocking(&topic)).await
+    }
+
+    /// The topics that this user can see, without Kafka's own.
+    pub async fn topic_names(&self) -> Result<Vec<String>, Error> {
+        let this = self.clone();
+        blocking(move || {
+            let metadata = this.metadata(None)?;
+            let names = metadata.topics().iter().map(|topic| topic.name().to_owned());
+            Ok(names.filter(|name| !name.starts_with("__")).collect())
+        })
+        .await
+    }
+
+    pub(crate) fn context(&self) -> &Context {
+        self.client.context()
+    }
+
+    pub(crate) fn describe_blocking(&self, topic: &str) -> Result<Result<TopicFacts, Unavailable>, Error> {
+        let metadata = self.metadata(Some(topic))?;
+        let Some(described) = metadata.topics().first() else { return Ok(Err(Unavailable::Missing)) };
+        match described.error().map(RDKafkaErrorCode::from) {
+            Some(RDKafkaErrorCode::TopicAuthorizationFailed) => return Ok(Err(Unavailable::Forbidden)),
+            Some(RDKafkaErrorCode::InvalidTopic) => return Ok(Err(Unavailable::Invalid)),
+            _ => {}
+        }
+        let partitions = described.partitions();
+        let Some(replicas) = partitions.iter().map(|partition| partition.replicas().len()).min() else {
+            return Ok(Err(Unavailable::Missing));
+        };
+        if !self.optional(native::may_write(&self.client, topic, REQUEST_TIMEOUT))?.unwrap_or(true) {
+            return Ok(Err(Unavailable::Forbidden));
+        }
+        let settings = self.optional(native::topic_settings(&self.client, topic, REQUEST_TIMEOUT))?;
+        Ok(Ok(TopicFacts::new(partitions.len() as i32, replicas, &settings.unwrap_or_default())))
+    }
+
+    /// Some Kafka-compatible brokers lack the admin requests, which only spare us a refusal.
+    fn optional<T>(&self, outcome: Result<T, RDKafkaErrorCode>) -> Result<Option<T>, Error> {
+        match outcome {
+            Err(code @ RDKafkaErrorCode::OperationTimedOut) => Err(self.unreachable(&code)),
+            outcome => Ok(outcome.ok()),
+        }
+    }
+
+    fn metadata(&self, topic: Option<&str>) -> Result<Metadata, Error> {
+        self.client.client().fetch_metadata(topic, REQUEST_TIMEOUT).map_err(|error| self.unreachable(&error))
+    }
+
+    fn await_login(&self) -> Result<(), Error> {
+        let started = Instant::now();
+        while self.client.client().fetch_cluster_id(LOGIN_POLL).is_none() {
+            if started.elapsed() > REQUEST_TIMEOUT || self.context().trouble().is_some_and(|trouble| trouble.refused) {
+                return Err(self.unreachable(&KafkaError::Global(RDKafkaErrorCode::OperationTimedOut)));
+            }
+        }
+        Ok(())
+    }
+
+    /// A request only ever times out. The connection's last error says why.
+    pub(crate) fn unreachable(&self, error: &dyn std::fmt::Display) -> Error {
+        match self.context().trouble() {
+            Some(trouble) if trouble.refused => Error::Config(format!(
+                "cannot log in to Kafka: {}; check the credentials and certificates in [kafka]",
+                trouble.reason
+            )),
+            trouble => Error::Unreachable {
+                brokers: self.brokers.to_string(),
+                reason: trouble.map_or_else(|| error.to_string(), |trouble| trouble.reason),
+            },
+        }
+    }
+}
+
+/// Runs a librdkafka call off the async thread.
+pub(crate) async fn blocking<T: Send + 'static>(call: impl FnOnce() -> T + Send + 'static) -> T {
+    tokio::task::spawn_blocking(call).await.unwrap_or_else(|error| std::panic::resume_unwind(error.into_panic()))
+}
