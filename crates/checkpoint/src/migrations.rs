@@ -1,0 +1,36 @@
+//! The numbered steps that build schema `outboxd`. A released step never changes.
+
+use tokio_postgres::{Client, Error};
+
+const STEPS: &[&str] = &[include_str!("../migrations/0001_state.sql")];
+
+/// The version that this build writes.
+pub const LATEST: usize = STEPS.len();
+
+/// The version of the state in this database; zero if there is none.
+pub async fn version(sql: &Client) -> Result<usize, Error> {
+    let exists = "SELECT EXISTS (SELECT FROM pg_tables WHERE schemaname = 'outboxd' AND tablename = 'migration')";
+    if !sql.query_typed_one(exists, &[]).await?.try_get::<_, bool>(0)? {
+        return Ok(0);
+    }
+    let row = sql.query_typed_one("SELECT coalesce(max(version), 0) FROM outboxd.migration", &[]).await?;
+    Ok(row.try_get::<_, i32>(0)? as usize)
+}
+
+/// The statements that bring an existing schema from `version` to [`LATEST`].
+pub fn script(version: usize) -> String {
+    let steps = (1..).zip(STEPS).skip(version);
+    steps.map(|(number, step)| format!("{step}\nINSERT INTO outboxd.migration (version) VALUES ({number});\n")).collect()
+}
+
+/// Creates or upgrades the state, all or nothing. Safe beside other relays that do the same.
+pub async fn apply(sql: &mut Client) -> Result<(), Error> {
+    let transaction = sql.transaction().await?;
+    transaction.batch_execute("SELECT pg_advisory_xact_lock(hashtext('outboxd'), 0)").await?;
+    // IF NOT EXISTS would still ask for the right to create schemas.
+    if transaction.query_opt("SELECT FROM pg_namespace WHERE nspname = 'outboxd'", &[]).await?.is_none() {
+        transaction.batch_execute("CREATE SCHEMA outboxd").await?;
+    }
+    transaction.batch_execute(&script(version(transaction.client()).await?)).await?;
+    transaction.commit().await
+}
