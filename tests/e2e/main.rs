@@ -3,3 +3,4 @@
 mod client;
 mod connect;
 mod harness;
+mod smoke;

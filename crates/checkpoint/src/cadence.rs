@@ -29,7 +29,8 @@ impl Default for Cadence {
 impl Cadence {
     /// Whether to store `lsn` now. If so, it counts as stored.
     pub fn poll_store(&mut self, lsn: Lsn, has_events: bool, now: Instant) -> bool {
-        let (elapsed, moved) = self.last.map_or((Duration::MAX, u64::MAX), |(at, last)| (now - at, lsn.since(last)));
+        let (elapsed, moved) =
+            self.last.map_or((Duration::MAX, u64::MAX), |(at, last)| (now - at, lsn.since(last)));
         let busy = has_events || moved >= OTHERS_WROTE;
         let due = if busy { elapsed >= BUSY } else { moved > 0 && elapsed >= self.idle_interval };
         if due {
@@ -49,7 +50,8 @@ mod tests {
         let (mut cadence, start) = (Cadence::default(), Instant::now());
         let mut stores = 0;
         for second in 0..3600 {
-            stores += u64::from(cadence.poll_store(Lsn(stores * 500), false, start + Duration::from_secs(second)));
+            stores +=
+                u64::from(cadence.poll_store(Lsn(stores * 500), false, start + Duration::from_secs(second)));
         }
         assert!((10..20).contains(&stores), "{stores}");
         let now = start + Duration::from_secs(3600);

@@ -42,7 +42,8 @@ pub async fn append(sql: &Client, name: &str, sample: Sample) -> Result<(), Erro
     let insert = "INSERT INTO outboxd.checkpoint (pipeline, system_id, timeline, lsn, ordinal, sample_xmin, sample_lsn)
         SELECT name, system_id, timeline, lsn, ordinal, $2::text::xid8, $3 FROM outboxd.pipeline WHERE name = $1";
     let lsn = PgLsn::from(sample.lsn.0);
-    sql.execute_typed(insert, &[(&name, Type::TEXT), (&sample.xmin, Type::INT8), (&lsn, Type::PG_LSN)]).await?;
+    sql.execute_typed(insert, &[(&name, Type::TEXT), (&sample.xmin, Type::INT8), (&lsn, Type::PG_LSN)])
+        .await?;
     Ok(())
 }
 

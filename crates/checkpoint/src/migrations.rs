@@ -9,7 +9,8 @@ pub const LATEST: usize = STEPS.len();
 
 /// The version of the state in this database; zero if there is none.
 pub async fn version(sql: &Client) -> Result<usize, Error> {
-    let exists = "SELECT EXISTS (SELECT FROM pg_tables WHERE schemaname = 'outboxd' AND tablename = 'migration')";
+    let exists =
+        "SELECT EXISTS (SELECT FROM pg_tables WHERE schemaname = 'outboxd' AND tablename = 'migration')";
     if !sql.query_typed_one(exists, &[]).await?.try_get::<_, bool>(0)? {
         return Ok(0);
     }
@@ -20,7 +21,9 @@ pub async fn version(sql: &Client) -> Result<usize, Error> {
 /// The statements that bring an existing schema from `version` to [`LATEST`].
 pub fn script(version: usize) -> String {
     let steps = (1..).zip(STEPS).skip(version);
-    steps.map(|(number, step)| format!("{step}\nINSERT INTO outboxd.migration (version) VALUES ({number});\n")).collect()
+    steps
+        .map(|(number, step)| format!("{step}\nINSERT INTO outboxd.migration (version) VALUES ({number});\n"))
+        .collect()
 }
 
 /// Creates or upgrades the state, all or nothing. Safe beside other relays that do the same.

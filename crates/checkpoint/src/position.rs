@@ -53,7 +53,9 @@ impl EventPosition {
     #[inline]
     pub fn encode(&self) -> [u8; Self::LENGTH] {
         let mut text = [b'-'; Self::LENGTH];
-        for (field, value) in [(0..8, self.timeline.into()), (9..25, self.commit_lsn.0), (26..34, self.ordinal.into())] {
+        for (field, value) in
+            [(0..8, self.timeline.into()), (9..25, self.commit_lsn.0), (26..34, self.ordinal.into())]
+        {
             for (nibble, digit) in text[field].iter_mut().rev().enumerate() {
                 *digit = b"0123456789ABCDEF"[(value >> (4 * nibble)) as usize & 15];
             }

@@ -34,7 +34,9 @@ pub struct State {
 impl State {
     /// The schema must exist.
     pub async fn load(sql: &Client, name: &str) -> Result<Option<Self>, Error> {
-        let row = sql.query_typed_opt("SELECT * FROM outboxd.pipeline WHERE name = $1", &[(&name, Type::TEXT)]).await?;
+        let row = sql
+            .query_typed_opt("SELECT * FROM outboxd.pipeline WHERE name = $1", &[(&name, Type::TEXT)])
+            .await?;
         row.as_ref().map(Self::from_row).transpose()
     }
 
@@ -112,7 +114,8 @@ impl Lease {
         let transaction = sql.transaction().await?;
         transaction.batch_execute("SET LOCAL synchronous_commit = on; SET LOCAL lock_timeout = 0").await?;
         let lock = "SELECT FROM outboxd.pipeline WHERE name = $1 AND term = $2 FOR NO KEY UPDATE";
-        let held = transaction.query_typed(lock, &[(&self.name, Type::TEXT), (&self.term, Type::INT8)]).await?;
+        let held =
+            transaction.query_typed(lock, &[(&self.name, Type::TEXT), (&self.term, Type::INT8)]).await?;
         Ok((!held.is_empty()).then_some(transaction))
     }
 

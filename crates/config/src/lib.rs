@@ -100,7 +100,7 @@ pub struct Parking {
 
 impl Default for Parking {
     fn default() -> Self {
-        Self { enabled: true, max_events: 500_000, max_size: 2 << 30, topic_grace: Duration::from_secs(10) }
+        Self { enabled: true, max_events: 500_000, max_size: 2 << 30, topic_grace: Duration::from_secs(3) }
     }
 }
 

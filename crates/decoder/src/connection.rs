@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 
 use bytes::BytesMut;
 use fallible_iterator::FallibleIterator;
-use outboxd_connect::{Database, Wire, quote_ident};
+use outboxd_connect::{Database, Wire, quote_ident, quote_literal};
 use postgres_protocol::message::backend::Message;
 use postgres_protocol::message::frontend;
 use tokio::io::AsyncWriteExt;
@@ -71,7 +71,11 @@ impl Connection {
             1 => String::new(),
             _ => field(&query(&mut wire, &mut frames, &format!("TIMELINE_HISTORY {timeline}")).await?, 1)?,
         };
-        let system = System { id: field(&row, 0)?, history: History::parse(timeline, &file)?, flushed: field(&row, 2)? };
+        let system = System {
+            id: field(&row, 0)?,
+            history: History::parse(timeline, &file)?,
+            flushed: field(&row, 2)?,
+        };
         Ok(Self { wire, frames, system, round_trip })
     }
 
@@ -107,16 +111,11 @@ impl Connection {
         let command = format!(
             "START_REPLICATION SLOT {} LOGICAL {from} (proto_version '1', publication_names {}, messages 'true')",
             quote_ident(slot),
-            replication_literal(&quote_ident(publication)),
+            quote_literal(&quote_ident(publication)),
         );
         self.query(&command).await?;
         Ok(Stream::new(self.wire.socket, self.frames, self.round_trip))
     }
-}
-
-/// The replication grammar has no escape strings, so `quote_literal` does not serve.
-fn replication_literal(text: &str) -> String {
-    format!("'{}'", text.replace('\'', "''"))
 }
 
 async fn query(wire: &mut Wire, frames: &mut Frames, command: &str) -> Result<Row, Error> {
@@ -146,5 +145,7 @@ async fn query(wire: &mut Wire, frames: &mut Frames, command: &str) -> Result<Ro
 }
 
 fn field<T: FromStr>(row: &Row, index: usize) -> Result<T, Malformed> {
-    row.get(index).and_then(|value| value.as_ref()?.parse().ok()).ok_or(Malformed("replication command result"))
+    row.get(index)
+        .and_then(|value| value.as_ref()?.parse().ok())
+        .ok_or(Malformed("replication command result"))
 }

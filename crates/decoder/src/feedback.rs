@@ -36,7 +36,8 @@ struct State {
 impl Feedback {
     pub(crate) fn new() -> Self {
         let (received, confirmed) = Default::default();
-        let state = State { received, confirmed, reply_owed: false, closing: false, last_sent: Instant::now() };
+        let state =
+            State { received, confirmed, reply_owed: false, closing: false, last_sent: Instant::now() };
         Self(Arc::new(Shared { state: Mutex::new(state), changed: Notify::new() }))
     }
 

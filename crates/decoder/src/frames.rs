@@ -68,7 +68,9 @@ impl Frames {
     /// Parses a frame of the ordinary protocol. ErrorResponse becomes an error, and notices are dealt with.
     pub(crate) fn message(&self, frame: &Frame) -> Result<Option<Message>, Error> {
         match Message::parse(&mut BytesMut::from(&self.buffer[frame.range.clone()]))? {
-            Some(Message::ErrorResponse(body)) => Err(Error::Server(ServerError::from_fields(body.fields())?.into())),
+            Some(Message::ErrorResponse(body)) => {
+                Err(Error::Server(ServerError::from_fields(body.fields())?.into()))
+            }
             Some(Message::NoticeResponse(body)) => {
                 handle_notice(ServerError::from_fields(body.fields())?).map(|()| None)
             }

@@ -2,7 +2,9 @@ use std::fmt;
 use std::str::FromStr;
 
 /// A position in the write-ahead log. Parses and prints as Postgres does: `16/B374D848`.
-#[derive(Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord, Hash, serde::Serialize, serde::Deserialize)]
+#[derive(
+    Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord, Hash, serde::Serialize, serde::Deserialize,
+)]
 #[serde(into = "String", try_from = "String")]
 pub struct Lsn(pub u64);
 

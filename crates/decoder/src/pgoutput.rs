@@ -5,13 +5,21 @@ use crate::tuple::{self, Tuple};
 use crate::{Lsn, Malformed};
 
 #[derive(Debug, PartialEq, Eq)]
-#[expect(clippy::large_enum_variant, reason = "inserts are the common case and must not allocate")]
 pub enum Message<'a> {
     Begin(Begin),
-    Commit { end_lsn: Lsn },
+    Commit {
+        end_lsn: Lsn,
+    },
     Relation(Relation),
-    Insert { relation: u32, tuple: Tuple<'a> },
-    Emitted { transactional: bool, prefix: &'a [u8], content: &'a [u8] },
+    Insert {
+        relation: u32,
+        tuple: Tuple<'a>,
+    },
+    Emitted {
+        transactional: bool,
+        prefix: &'a [u8],
+        content: &'a [u8],
+    },
     /// Update, Delete, Truncate, Type or Origin, none of which is an event.
     Other,
 }
@@ -104,11 +112,20 @@ mod tests {
         let relation = Relation { oid: 9, schema: "public".into(), name: "outbox".into(), columns };
         vec![
             (b"B\0\0\0\x01\0\0\0\x02\0\0\0\0\0\0\0\x05\0\0\0\x07", Message::Begin(begin)),
-            (b"C\0\0\0\0\0\0\0\0\x02\0\0\0\0\0\0\0\x30\0\0\0\0\0\0\0\0", Message::Commit { end_lsn: Lsn(0x30) }),
-            (b"R\0\0\0\x09public\0outbox\0d\0\x01\x01id\0\0\0\0\x17\xff\xff\xff\xff", Message::Relation(relation)),
+            (
+                b"C\0\0\0\0\0\0\0\0\x02\0\0\0\0\0\0\0\x30\0\0\0\0\0\0\0\0",
+                Message::Commit { end_lsn: Lsn(0x30) },
+            ),
+            (
+                b"R\0\0\0\x09public\0outbox\0d\0\x01\x01id\0\0\0\0\x17\xff\xff\xff\xff",
+                Message::Relation(relation),
+            ),
             (
                 b"I\0\0\0\x09N\0\x03t\0\0\0\x0242nt\0\0\0\0",
-                Message::Insert { relation: 9, tuple: [Some(&b"42"[..]), None, Some(b"")].into_iter().collect() },
+                Message::Insert {
+                    relation: 9,
+                    tuple: [Some(&b"42"[..]), None, Some(b"")].into_iter().collect(),
+                },
             ),
             (
                 b"M\x01\0\0\0\0\0\0\0\x01app\0\0\0\0\x02\xff\0",

@@ -5,7 +5,7 @@ use crate::tuple::Tuple;
 use crate::{Lsn, Malformed};
 
 /// Where an event stands in the log. The same on every reading of it.
-#[derive(Debug, Clone, Copy, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash, serde::Serialize, serde::Deserialize)]
 pub struct Origin {
     pub commit_lsn: Lsn,
     /// Counts the transaction's inserts and messages from zero, wanted or not.
@@ -19,8 +19,16 @@ pub struct Origin {
 #[expect(clippy::large_enum_variant, reason = "inserts are the common case and must not allocate")]
 pub enum Change<'a> {
     Relation(Relation),
-    Insert { relation: u32, tuple: Tuple<'a>, origin: Origin },
-    Message { prefix: &'a [u8], content: &'a [u8], origin: Origin },
+    Insert {
+        relation: u32,
+        tuple: Tuple<'a>,
+        origin: Origin,
+    },
+    Message {
+        prefix: &'a [u8],
+        content: &'a [u8],
+        origin: Origin,
+    },
     /// Every transaction whose commit LSN is below this one has been passed on whole.
     Reached(Lsn),
     /// A message with no bearing on events or positions.
@@ -58,7 +66,7 @@ impl Sequencer {
     }
 
     /// A keepalive inside a transaction says nothing about that transaction's remaining rows.
-    pub fn handle_keepalive(&self, wal_end: Lsn) -> Change<'static> {
+    pub fn handle_keepalive<'a>(&self, wal_end: Lsn) -> Change<'a> {
         if self.next.is_none() { Change::Reached(wal_end) } else { Change::Nothing }
     }
 

@@ -35,7 +35,15 @@ impl Stream {
         let (socket, writer) = tokio::io::split(socket);
         let feedback = Feedback::new();
         let reporter = AbortOnDropHandle::new(tokio::spawn(feedback.clone().report(writer)));
-        Self { socket, frames, sequencer: Sequencer::default(), pacer, last_heard: Instant::now(), feedback, reporter }
+        Self {
+            socket,
+            frames,
+            sequencer: Sequencer::default(),
+            pacer,
+            last_heard: Instant::now(),
+            feedback,
+            reporter,
+        }
     }
 
     pub fn feedback(&self) -> Feedback {

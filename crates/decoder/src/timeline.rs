@@ -35,7 +35,10 @@ impl History {
 
     /// The timeline on which the record at `lsn` was written.
     pub fn timeline_at(&self, lsn: Lsn) -> u32 {
-        self.ancestors.iter().find(|(_, left_at)| lsn < *left_at).map_or(self.current, |(timeline, _)| *timeline)
+        self.ancestors
+            .iter()
+            .find(|(_, left_at)| lsn < *left_at)
+            .map_or(self.current, |(timeline, _)| *timeline)
     }
 }
 

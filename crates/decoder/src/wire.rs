@@ -8,8 +8,14 @@ use crate::{Lsn, Malformed};
 #[derive(Debug, PartialEq, Eq)]
 pub enum ServerMessage<'a> {
     /// `sent_at` is the server's clock, in microseconds since the Unix epoch.
-    XLogData { sent_at: i64, data: &'a [u8] },
-    Keepalive { wal_end: Lsn, reply_requested: bool },
+    XLogData {
+        sent_at: i64,
+        data: &'a [u8],
+    },
+    Keepalive {
+        wal_end: Lsn,
+        reply_requested: bool,
+    },
 }
 
 impl<'a> ServerMessage<'a> {

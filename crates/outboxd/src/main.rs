@@ -1,1 +1,43 @@
-fn main() {}
+//! The `outboxd` command.
+
+mod commands;
+mod logging;
+mod terminal;
+
+use std::process::ExitCode;
+
+use clap::Parser;
+use outboxd_relay::Error;
+
+use crate::commands::Cli;
+
+const FAILED: u8 = 1;
+const BAD_CONFIGURATION: u8 = 2;
+const GAP: u8 = 3;
+
+fn main() -> ExitCode {
+    let cli = Cli::parse();
+    let format = cli.log_format;
+    logging::init(format);
+    run(cli).unwrap_or_else(|error| {
+        logging::report(format, &error);
+        ExitCode::from(exit_code(&error))
+    })
+}
+
+fn run(cli: Cli) -> anyhow::Result<ExitCode> {
+    // One thread carries an event from the socket to librdkafka, with no hand-over on the way.
+    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
+    let outcome = runtime.block_on(cli.execute());
+    // A librdkafka call that waits for an unreachable broker must not hold up the exit.
+    runtime.shutdown_background();
+    outcome
+}
+
+fn exit_code(error: &anyhow::Error) -> u8 {
+    match error.downcast_ref() {
+        Some(Error::Gap(_)) => GAP,
+        Some(Error::Config(_)) => BAD_CONFIGURATION,
+        _ => FAILED,
+    }
+}

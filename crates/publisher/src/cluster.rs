@@ -61,14 +61,20 @@ impl Cluster {
     pub fn new(kafka: &Kafka) -> Result<Self, Error> {
         for (property, value) in &kafka.properties {
             ensure_safe(property, value.expose_secret())?;
-            ClientConfig::new().set(property, value.expose_secret()).create_native_config().map_err(|error| {
-                let reason = match error {
-                    // librdkafka's wording may quote the value, which may be a secret.
-                    KafkaError::ClientConfig(_, reason, _, value) => reason.replace(&format!("\"{value}\""), "given"),
-                    _ => "it holds a zero byte".to_owned(),
-                };
-                Error::Config(format!("kafka.properties: {property:?} is not valid for librdkafka: {reason}"))
-            })?;
+            ClientConfig::new().set(property, value.expose_secret()).create_native_config().map_err(
+                |error| {
+                    let reason = match error {
+                        // librdkafka's wording may quote the value, which may be a secret.
+                        KafkaError::ClientConfig(_, reason, _, value) => {
+                            reason.replace(&format!("\"{value}\""), "given")
+                        }
+                        _ => "it holds a zero byte".to_owned(),
+                    };
+                    Error::Config(format!(
+                        "kafka.properties: {property:?} is not valid for librdkafka: {reason}"
+                    ))
+                },
+            )?;
         }
         Ok(Self(kafka.clone()))
     }
@@ -101,7 +107,10 @@ impl Cluster {
         }
         if let Some(id) = transactional_id {
             // A failed record aborts its whole transaction, so nothing can overtake it.
-            config.remove("message.timeout.ms").remove("delivery.timeout.ms").remove("enable.gapless.guarantee");
+            config
+                .remove("message.timeout.ms")
+                .remove("delivery.timeout.ms")
+                .remove("enable.gapless.guarantee");
             config.set("transactional.id", id);
         }
         Ok(config)
@@ -123,7 +132,8 @@ impl Cluster {
             config.set(property, value.expose_secret());
         }
         if let Some(source) = &self.0.password {
-            let password = source.read().map_err(|error| Error::Config(format!("Kafka password: {error}")))?;
+            let password =
+                source.read().map_err(|error| Error::Config(format!("Kafka password: {error}")))?;
             config.set("sasl.password", password.expose_secret());
         }
         Ok(config)

@@ -88,7 +88,8 @@ impl ClientContext for Context {
     }
 
     fn generate_oauth_token(&self, _: Option<&str>) -> Result<OAuthToken, Box<dyn std::error::Error>> {
-        let source = self.token.as_ref().ok_or("OAUTHBEARER needs kafka.token_file or kafka.token_command")?;
+        let source =
+            self.token.as_ref().ok_or("OAUTHBEARER needs kafka.token_file or kafka.token_command")?;
         let token = source.read()?.expose_secret().to_owned();
         let lifetime_ms = jwt_expiry(&token).unwrap_or_else(|| unix_millis() + OPAQUE_TOKEN_MILLIS);
         Ok(OAuthToken { token, principal_name: "outboxd".to_owned(), lifetime_ms })

@@ -55,15 +55,24 @@ impl TopicHandle {
         record: Outgoing<'a, impl ExactSizeIterator<Item = (&'a str, Option<&'a [u8]>)>>,
         slot: usize,
     ) -> Outcome<()> {
-        let parts = |bytes: Option<&[u8]>| bytes.map_or((null_mut(), 0), |b| (b.as_ptr() as *mut c_void, b.len()));
+        let parts =
+            |bytes: Option<&[u8]>| bytes.map_or((null_mut(), 0), |b| (b.as_ptr() as *mut c_void, b.len()));
         let ((key, key_length), (value, value_length)) = (parts(record.key), parts(record.value));
+        // Zero means "now" to librdkafka.
+        let timestamp = record.timestamp.map_or(0, |millis| millis.max(1));
         // SAFETY: each pointer comes with its length and is only read, during the call. Each variadic
         // argument has the type that its tag requires. librdkafka owns the headers only on success.
         unsafe {
             let headers = rd_kafka_headers_new(record.headers.len());
             for (name, value) in record.headers {
                 let (value, length) = parts(value);
-                rd_kafka_header_add(headers, name.as_ptr().cast(), name.len() as isize, value, length as isize);
+                rd_kafka_header_add(
+                    headers,
+                    name.as_ptr().cast(),
+                    name.len() as isize,
+                    value,
+                    length as isize,
+                );
             }
             #[rustfmt::skip]
             let error = rd_kafka_producev(
@@ -74,7 +83,7 @@ impl TopicHandle {
                 RD_KAFKA_VTYPE_KEY, key, key_length,
                 RD_KAFKA_VTYPE_VALUE, value, value_length,
                 RD_KAFKA_VTYPE_HEADERS, headers,
-                RD_KAFKA_VTYPE_TIMESTAMP, record.timestamp.unwrap_or(0),
+                RD_KAFKA_VTYPE_TIMESTAMP, timestamp,
                 RD_KAFKA_VTYPE_OPAQUE, slot as *mut c_void,
                 RD_KAFKA_VTYPE_END,
             );
@@ -97,20 +106,28 @@ pub(crate) fn flush(client: &Client, timeout: Duration) {
 }
 
 /// A topic's settings; none if we may not read them. Blocks.
-pub(crate) fn topic_settings(client: &Client, topic: &str, timeout: Duration) -> Outcome<HashMap<String, String>> {
+pub(crate) fn topic_settings(
+    client: &Client,
+    topic: &str,
+    timeout: Duration,
+) -> Outcome<HashMap<String, String>> {
     let name = c_string(topic)?;
     // SAFETY: the request copies the resource. What is read from the reply lives as long as it does.
     unsafe {
         let reply = Reply::to(client, timeout, |client, options, queue| {
-            let mut resource = rd_kafka_ConfigResource_new(rd_kafka_ResourceType_t::RD_KAFKA_RESOURCE_TOPIC, name.as_ptr());
+            let mut resource =
+                rd_kafka_ConfigResource_new(rd_kafka_ResourceType_t::RD_KAFKA_RESOURCE_TOPIC, name.as_ptr());
             rd_kafka_DescribeConfigs(client, &mut resource, 1, options, queue);
             rd_kafka_ConfigResource_destroy(resource);
         })?;
         let result = rd_kafka_event_DescribeConfigs_result(reply.0.as_ptr());
         let resources = array(|count| rd_kafka_DescribeConfigs_result_resources(result, count));
-        let entries = resources.iter().flat_map(|resource| array(|n| rd_kafka_ConfigResource_configs(*resource, n)));
+        let entries =
+            resources.iter().flat_map(|resource| array(|n| rd_kafka_ConfigResource_configs(*resource, n)));
         Ok(entries
-            .filter_map(|entry| Some((text(rd_kafka_ConfigEntry_name(*entry))?, text(rd_kafka_ConfigEntry_value(*entry))?)))
+            .filter_map(|entry| {
+                Some((text(rd_kafka_ConfigEntry_name(*entry))?, text(rd_kafka_ConfigEntry_value(*entry))?))
+            })
             .collect())
     }
 }

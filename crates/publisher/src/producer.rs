@@ -31,7 +31,8 @@ impl Producer {
         blocking(move || {
             let config = cluster.producer_config(id.as_deref())?;
             let native = config.create_native_config().map_err(creation_error)?;
-            let number = |name| native.get(name).ok().and_then(|value| value.parse().ok()).unwrap_or(usize::MAX);
+            let number =
+                |name| native.get(name).ok().and_then(|value| value.parse().ok()).unwrap_or(usize::MAX);
             let producer = Self {
                 client: Arc::new(config.create_with_context(cluster.context()).map_err(creation_error)?),
                 batch_size: number("batch.size"),
@@ -99,7 +100,9 @@ impl Producer {
     fn await_login(&self) -> Result<(), Error> {
         let started = Instant::now();
         while self.client.client().fetch_cluster_id(LOGIN_POLL).is_none() {
-            if started.elapsed() > REQUEST_TIMEOUT || self.context().trouble().is_some_and(|trouble| trouble.refused) {
+            if started.elapsed() > REQUEST_TIMEOUT
+                || self.context().trouble().is_some_and(|trouble| trouble.refused)
+            {
                 return Err(self.unreachable(&KafkaError::Global(RDKafkaErrorCode::OperationTimedOut)));
             }
         }
@@ -123,5 +126,7 @@ impl Producer {
 
 /// Runs a librdkafka call off the async thread.
 pub(crate) async fn blocking<T: Send + 'static>(call: impl FnOnce() -> T + Send + 'static) -> T {
-    tokio::task::spawn_blocking(call).await.unwrap_or_else(|error| std::panic::resume_unwind(error.into_panic()))
+    tokio::task::spawn_blocking(call)
+        .await
+        .unwrap_or_else(|error| std::panic::resume_unwind(error.into_panic()))
 }

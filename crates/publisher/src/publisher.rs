@@ -140,7 +140,8 @@ impl Publisher {
     /// Whether some topic other than `failing` takes records, so that the fault is not the cluster's.
     /// Topics that took our records before decide; without any, the others that we can see do.
     pub async fn others_work(&mut self, failing: &str) -> Result<bool, Error> {
-        let mut others: Vec<_> = self.precautions.proven.iter().filter(|name| *name != failing).cloned().collect();
+        let mut others: Vec<_> =
+            self.precautions.proven.iter().filter(|name| *name != failing).cloned().collect();
         if others.is_empty() {
             others = self.producer.topic_names().await?;
         }
@@ -169,7 +170,11 @@ impl Publisher {
             return Ok(());
         }
         let Record { key, value, timestamp, .. } = *record;
-        produce(topic, Outgoing { partition, key, value, headers: record.headers.iter().copied(), timestamp }, slot)
+        produce(
+            topic,
+            Outgoing { partition, key, value, headers: record.headers.iter().copied(), timestamp },
+            slot,
+        )
     }
 
     /// Sends what is queued without waiting for fuller batches. Call it whenever no more is coming soon.
@@ -261,7 +266,11 @@ impl Publisher {
         let objection = facts.objection(record, size, self.producer.message_limit);
         match objection.or_else(|| self.precautions.conviction(record)) {
             Some(reason) => Err(Rejection::Record(reason)),
-            None => Ok(Placement { topic: index, partition: topic.partition_for(record, size, facts.partitions), size }),
+            None => Ok(Placement {
+                topic: index,
+                partition: topic.partition_for(record, size, facts.partitions),
+                size,
+            }),
         }
     }
 
@@ -274,7 +283,9 @@ impl Publisher {
         topic.suspicion = topic.suspicion.saturating_sub(1);
         topic.lanes[partition as usize].handle_ack(size, self.now);
         let window = topic.window();
-        while send_more && let Some((record, slot)) = topic.lanes[partition as usize].poll_send(window, self.now) {
+        while send_more
+            && let Some((record, slot)) = topic.lanes[partition as usize].poll_send(window, self.now)
+        {
             produce(topic, record.outgoing(partition), slot)?;
             if window < usize::MAX {
                 let _ = self.hurry.try_send(());
@@ -288,15 +299,23 @@ impl Publisher {
         let topic = &self.topics.all[sent.placement.topic];
         let reason = match code {
             Inconsistent => "it was reported as delivered without an offset, which proves nothing".to_owned(),
-            PurgeQueue | PurgeInflight => self.producer.client.client().fatal_error().unzip().1.unwrap_or(code.to_string()),
+            PurgeQueue | PurgeInflight => {
+                self.producer.client.client().fatal_error().unzip().1.unwrap_or(code.to_string())
+            }
             _ => code.to_string(),
         };
         if matches!(
             code,
-            MessageSizeTooLarge | MessageBatchTooLarge | InvalidRecord | InvalidDifferentRecord | InvalidTimestamp
+            MessageSizeTooLarge
+                | MessageBatchTooLarge
+                | InvalidRecord
+                | InvalidDifferentRecord
+                | InvalidTimestamp
         ) {
             match sent.digest.filter(|_| topic.suspicion > 0) {
-                Some(digest) => self.precautions.convict(digest, format!("topic {} refused it: {reason}", topic.name)),
+                Some(digest) => {
+                    self.precautions.convict(digest, format!("topic {} refused it: {reason}", topic.name))
+                }
                 None => self.precautions.suspect(&topic.name, topic.unsettled),
             }
         }
@@ -309,7 +328,8 @@ impl Publisher {
         }
         self.ticked = self.now;
         let oldest = self.in_flight.iter().map(|(_, sent)| sent).min_by_key(|sent| sent.ticket);
-        let since = |ticket| self.oldest.filter(|(known, _)| *known == ticket).map_or(self.now, |(_, since)| since);
+        let since =
+            |ticket| self.oldest.filter(|(known, _)| *known == ticket).map_or(self.now, |(_, since)| since);
         self.oldest = oldest.map(|sent| (sent.ticket, since(sent.ticket)));
         let patience = STALL + Duration::from_secs(self.queued_bytes as u64 >> 20);
         if let Some((sent, (_, since))) = oldest.zip(self.oldest)
@@ -319,7 +339,10 @@ impl Publisher {
             let trouble = self.producer.context().trouble().map(|trouble| format!(" ({})", trouble.reason));
             return Err(Error::Delivery {
                 topic: self.topics.all[topic].name.clone(),
-                reason: format!("partition {partition} acknowledged nothing for {patience:?}{}", trouble.unwrap_or_default()),
+                reason: format!(
+                    "partition {partition} acknowledged nothing for {patience:?}{}",
+                    trouble.unwrap_or_default()
+                ),
             });
         }
         self.topics.refresh(self.now)

@@ -44,7 +44,8 @@ impl TopicFacts {
             settings.get(name)?.parse().ok()
         }
         let policy = settings.get("cleanup.policy");
-        let stamped_by_broker = settings.get("message.timestamp.type").is_some_and(|kind| kind == "LogAppendTime");
+        let stamped_by_broker =
+            settings.get("message.timestamp.type").is_some_and(|kind| kind == "LogAppendTime");
         Self {
             partitions,
             replicas,
@@ -74,8 +75,13 @@ impl TopicFacts {
                 "the record is too large: {size} bytes, and the property message.max.bytes is {client_limit}"
             ));
         }
-        if let Some(partition) = record.partition.filter(|partition| !(0..self.partitions).contains(partition)) {
-            return Some(format!("partition {partition} does not exist: topic {topic} has {}", self.partitions));
+        if let Some(partition) =
+            record.partition.filter(|partition| !(0..self.partitions).contains(partition))
+        {
+            return Some(format!(
+                "partition {partition} does not exist: topic {topic} has {}",
+                self.partitions
+            ));
         }
         if record.key.is_none() && self.compacted == Some(true) {
             return Some(format!("the key is null, and topic {topic} is compacted"));

@@ -51,10 +51,12 @@ impl Topic {
 
     #[inline]
     pub(crate) fn partition_for(&mut self, record: &Record<'_>, size: usize, partitions: i32) -> i32 {
-        record.partition.or_else(|| record.partitioner.partition(record.key, partitions)).unwrap_or_else(|| {
-            self.keyless_bytes = self.keyless_bytes.wrapping_add(size);
-            (self.keyless_bytes / STICKY_BYTES % partitions as usize) as i32
-        })
+        record.partition.or_else(|| record.partitioner.partition(record.key, partitions)).unwrap_or_else(
+            || {
+                self.keyless_bytes = self.keyless_bytes.wrapping_add(size);
+                (self.keyless_bytes / STICKY_BYTES % partitions as usize) as i32
+            },
+        )
     }
 }
 
@@ -71,14 +73,27 @@ impl Waiting {
         Box::new(Self {
             key: record.key.map(<[u8]>::to_vec),
             value: record.value.map(<[u8]>::to_vec),
-            headers: record.headers.iter().map(|(name, value)| ((*name).to_owned(), value.map(<[u8]>::to_vec))).collect(),
+            headers: record
+                .headers
+                .iter()
+                .map(|(name, value)| ((*name).to_owned(), value.map(<[u8]>::to_vec)))
+                .collect(),
             timestamp: record.timestamp,
         })
     }
 
-    pub(crate) fn outgoing(&self, partition: i32) -> Outgoing<'_, impl ExactSizeIterator<Item = (&str, Option<&[u8]>)>> {
+    pub(crate) fn outgoing(
+        &self,
+        partition: i32,
+    ) -> Outgoing<'_, impl ExactSizeIterator<Item = (&str, Option<&[u8]>)>> {
         let headers = self.headers.iter().map(|(name, value)| (name.as_str(), value.as_deref()));
-        Outgoing { partition, key: self.key.as_deref(), value: self.value.as_deref(), headers, timestamp: self.timestamp }
+        Outgoing {
+            partition,
+            key: self.key.as_deref(),
+            value: self.value.as_deref(),
+            headers,
+            timestamp: self.timestamp,
+        }
     }
 }
 
@@ -164,7 +179,10 @@ impl Topics {
             if topic.handle.is_none() {
                 let handle = TopicHandle::new(&self.producer.client, name);
                 topic.handle =
-                    Some(handle.map_err(|code| Error::Delivery { topic: name.to_owned(), reason: code.to_string() })?);
+                    Some(handle.map_err(|code| Error::Delivery {
+                        topic: name.to_owned(),
+                        reason: code.to_string(),
+                    })?);
             }
         }
         (topic.facts, topic.checked) = (facts, checked);

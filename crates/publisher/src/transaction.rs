@@ -26,7 +26,11 @@ pub struct Transactions {
 impl Transactions {
     /// Fences every earlier holder of the producer's transactional id, ends its open transaction,
     /// and returns the last committed note from `topic`, which is created if need be.
-    pub async fn begin(cluster: &Cluster, producer: &Producer, topic: &str) -> Result<(Self, Option<Vec<u8>>), Error> {
+    pub async fn begin(
+        cluster: &Cluster,
+        producer: &Producer,
+        topic: &str,
+    ) -> Result<(Self, Option<Vec<u8>>), Error> {
         let (cluster, this) = (cluster.clone(), Self { producer: producer.clone(), topic: topic.to_owned() });
         blocking(move || {
             this.producer.client.init_transactions(TIMEOUT).map_err(failed)?;
@@ -42,7 +46,8 @@ impl Transactions {
     pub async fn commit(&self, note: Vec<u8>) -> Result<(), Error> {
         let (client, topic) = (self.producer.client.clone(), self.topic.clone());
         blocking(move || {
-            let record = BaseRecord::with_opaque_to(&topic, NOTE_SLOT).partition(0).key(NOTE_KEY).payload(&note);
+            let record =
+                BaseRecord::with_opaque_to(&topic, NOTE_SLOT).partition(0).key(NOTE_KEY).payload(&note);
             client.send(record).map_err(|(error, _)| failed(error))?;
             commit(&client).and_then(|()| client.begin_transaction()).map_err(failed)
         })
@@ -101,13 +106,16 @@ impl Transactions {
         while started.elapsed() < TIMEOUT {
             match reader.poll(POLL) {
                 Some(Ok(message)) => note = message.payload().map(<[u8]>::to_vec),
-                Some(Err(error @ KafkaError::MessageConsumption(RDKafkaErrorCode::TopicAuthorizationFailed))) => {
+                Some(Err(
+                    error @ KafkaError::MessageConsumption(RDKafkaErrorCode::TopicAuthorizationFailed),
+                )) => {
                     return Err(failed(error));
                 }
                 _ => {}
             }
             let position = reader.position().map_err(failed)?;
-            if position.elements().iter().any(|at| matches!(at.offset(), Offset::Offset(next) if next >= end)) {
+            if position.elements().iter().any(|at| matches!(at.offset(), Offset::Offset(next) if next >= end))
+            {
                 return Ok(note);
             }
         }

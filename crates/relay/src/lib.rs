@@ -1,1 +1,40 @@
-//! The outboxd pipeline: streaming, backfill, parking, replay and recovery.
+//! The pipeline, and what surrounds it.
+//!
+//! ```text
+//! Backfill, Feed --Event--> Pipeline --Record--> Publisher --> Kafka
+//!                              |  ^                               |
+//!                              |  +------------ tickets ----------+
+//!                              v
+//!                    Ledger --Batch--> Keeper --> guards, marks, parked events, checkpoint --> confirm
+//! ```
+//!
+//! [`Relay::run`] keeps one `session` going at a time. A session never repairs anything: on any failure it is
+//! dropped whole, and the next one resumes from the stored checkpoint, exactly as after a crash.
+
+pub mod backfill;
+pub mod catalog;
+mod deployment;
+mod error;
+mod event;
+mod exactly_once;
+mod feed;
+pub mod guard;
+mod housekeeping;
+mod keeper;
+mod marking;
+pub mod metrics;
+mod outbox;
+pub mod parking;
+mod pipeline;
+mod session;
+pub mod setup;
+pub mod slot;
+mod supervisor;
+
+pub use deployment::Deployment;
+pub use error::{Error, Gap, Result};
+pub use event::{Event, Item, Place, Scratch, Source, printable};
+pub use exactly_once::kafka_name;
+pub use feed::Feed;
+pub use outbox::{Outbox, Outboxes, Shape};
+pub use supervisor::{Relay, Tracer};

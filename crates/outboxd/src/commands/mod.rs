@@ -1,0 +1,72 @@
+//! The command line. Each command has a module with its `Args` and an `execute`.
+
+mod publication;
+mod run;
+
+use std::path::PathBuf;
+use std::process::ExitCode;
+use std::sync::Arc;
+
+use clap::{Parser, Subcommand};
+use outboxd_config::Config;
+use outboxd_relay::{Deployment, Error};
+
+use crate::logging;
+
+/// Relays a transactional outbox from the Postgres write-ahead log to Kafka.
+#[derive(Parser)]
+#[command(name = "outboxd", version, after_help = EXIT_CODES)]
+pub(crate) struct Cli {
+    #[command(subcommand)]
+    command: Command,
+    #[command(flatten)]
+    file: ConfigFile,
+    /// How logs are written to stderr; RUST_LOG sets their level
+    #[arg(long, global = true, env = "OUTBOXD_LOG_FORMAT", value_enum, default_value = "text")]
+    pub(crate) log_format: logging::Format,
+}
+
+const EXIT_CODES: &str = "Exit codes: 0 fine, 1 failed or found faults, 2 bad usage or configuration, 3 a gap that needs a person.";
+
+#[derive(Subcommand)]
+enum Command {
+    /// Set up on the first start, publish what is pending, then stream
+    Run,
+    /// Manage the publication that the relay reads
+    #[command(subcommand)]
+    Publication(publication::Command),
+}
+
+impl Cli {
+    pub(crate) async fn execute(self) -> anyhow::Result<ExitCode> {
+        let file = &self.file;
+        match self.command {
+            Command::Run => run::execute(file).await,
+            Command::Publication(command) => publication::execute(file, command).await,
+        }
+    }
+}
+
+#[derive(clap::Args)]
+pub(crate) struct ConfigFile {
+    /// The configuration file
+    #[arg(
+        long = "config",
+        short = 'c',
+        value_name = "FILE",
+        global = true,
+        env = "OUTBOXD_CONFIG",
+        default_value = "outboxd.toml"
+    )]
+    path: PathBuf,
+}
+
+impl ConfigFile {
+    fn load(&self) -> Result<Arc<Config>, Error> {
+        Config::load(&self.path).map(Arc::new).map_err(|error| Error::Config(error.to_string()))
+    }
+
+    async fn connect(&self) -> Result<Deployment, Error> {
+        Deployment::connect(self.load()?).await
+    }
+}

@@ -1,0 +1,57 @@
+//! Questions to the person at the terminal, results for them, and their Ctrl-C.
+
+use std::io::{self, IsTerminal, Write};
+
+use outboxd_relay::Error;
+use tokio::signal::unix::{SignalKind, signal};
+use tokio_util::sync::CancellationToken;
+
+/// Asks before publishing again or destroying. Without a terminal, only `--yes` will do.
+pub(crate) fn confirm(question: &str, yes: bool) -> anyhow::Result<()> {
+    if yes {
+        return Ok(());
+    }
+    if !io::stdin().is_terminal() {
+        return Err(Error::Config(format!("{question} There is no terminal to ask on, so pass --yes")).into());
+    }
+    eprint!("{question} [y/N] ");
+    let mut answer = String::new();
+    io::stdin().read_line(&mut answer)?;
+    anyhow::ensure!(
+        matches!(answer.trim().to_lowercase().as_str(), "y" | "yes"),
+        "cancelled; nothing was changed"
+    );
+    Ok(())
+}
+
+/// Writes a result and a line break to stdout. A reader that has gone, as `head` does, ends the process.
+pub(crate) fn print(text: impl std::fmt::Display) -> io::Result<()> {
+    match writeln!(io::stdout(), "{text}") {
+        Err(error) if error.kind() == io::ErrorKind::BrokenPipe => std::process::exit(0),
+        outcome => outcome,
+    }
+}
+
+pub(crate) fn print_json(value: &impl serde::Serialize) -> io::Result<()> {
+    print(serde_json::to_string_pretty(value)?)
+}
+
+/// A token that SIGTERM or SIGINT cancels. A second signal ends the process at once.
+pub(crate) fn stop_signal() -> io::Result<CancellationToken> {
+    let (mut terminate, mut interrupt) = (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
+    let stop = CancellationToken::new();
+    let token = stop.clone();
+    tokio::spawn(async move {
+        loop {
+            tokio::select! {
+                _ = terminate.recv() => {}
+                _ = interrupt.recv() => {}
+            }
+            if stop.is_cancelled() {
+                std::process::exit(crate::FAILED.into());
+            }
+            stop.cancel();
+        }
+    });
+    Ok(token)
+}

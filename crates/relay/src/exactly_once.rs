@@ -1,0 +1,164 @@
+//! The extra commit step of exactly-once delivery.
+//!
+//! Each Kafka transaction carries a [`Note`] of how far it reaches. The checkpoint in Postgres follows a
+//! moment later, and stays the authority: a note counts only if the leader that wrote it also stored
+//! that checkpoint, and only if the log still holds the very event that it names. Any doubt falls back
+//! on the checkpoint, which can repeat events but never skips one.
+
+use std::collections::HashSet;
+use std::time::{Duration, Instant};
+
+use outboxd_checkpoint::{Lease, Position, Progress, State, read_lsn};
+use outboxd_decoder::{Origin, System};
+use outboxd_publisher::{Cluster, Producer, Transactions};
+use serde::{Deserialize, Serialize};
+
+use crate::{Deployment, Place, Result, parking};
+
+/// How long a transaction gathers a backlog's records. When caught up, each commits at once.
+pub(crate) const BACKLOG_TRANSACTION: Duration = Duration::from_millis(500);
+
+/// The transactional id, and the name of the topic that holds the notes.
+pub fn kafka_name(pipeline: &str, id: &str) -> String {
+    format!("outboxd.{pipeline}.{id}")
+}
+
+#[derive(Debug, Clone, Default, Serialize, Deserialize)]
+struct Note {
+    system_id: String,
+    timeline: u32,
+    term: i64,
+    last_event: Option<Origin>,
+    backfill: u64,
+    parked: i64,
+    /// Parked events sent since the last checkpoint.
+    released: Vec<i64>,
+}
+
+/// What Kafka has committed beyond the checkpoint.
+pub(crate) struct Committed {
+    pub(crate) term: i64,
+    pub(crate) position: Position,
+    /// The event just before `position`, which the log has to show again.
+    pub(crate) witness: Option<Origin>,
+    pub(crate) backfill: u64,
+    pub(crate) parked_through: i64,
+    /// The events in that range that were parked, not sent.
+    pub(crate) parked: HashSet<Place>,
+    pub(crate) released: HashSet<i64>,
+}
+
+pub(crate) struct ExactlyOnce {
+    transactions: Transactions,
+    template: Note,
+    first_send: Option<Instant>,
+}
+
+impl ExactlyOnce {
+    /// Fences earlier leaders, so call it only while holding the slot and the lease.
+    pub(crate) async fn begin(
+        cluster: &Cluster,
+        producer: &Producer,
+        deployment: &Deployment,
+        (state, lease, system): (&State, &Lease, &System),
+    ) -> Result<(Self, Option<Committed>)> {
+        let topic = kafka_name(&deployment.name, &state.id);
+        let (transactions, note) = Transactions::begin(cluster, producer, &topic).await?;
+        let committed = match note.map(|note| serde_json::from_slice(&note)) {
+            Some(Ok(note)) => vet(note, deployment, state, system).await?,
+            _ if state.stored_by == 0 => None,
+            _ => {
+                tracing::warn!(
+                    topic,
+                    "Kafka holds no position; if the last stop was a crash, some events may repeat"
+                );
+                None
+            }
+        };
+        let template = Note {
+            system_id: system.id.clone(),
+            timeline: lease.timeline,
+            term: lease.term,
+            ..Note::default()
+        };
+        Ok((Self { transactions, template, first_send: None }, committed))
+    }
+
+    #[inline]
+    pub(crate) fn handle_sent(&mut self) {
+        self.first_send.get_or_insert_with(Instant::now);
+    }
+
+    /// How long records have been waiting for a commit, if any are.
+    pub(crate) fn open_for(&self) -> Option<Duration> {
+        self.first_send.map(|at| at.elapsed())
+    }
+
+    pub(crate) async fn commit(
+        &mut self,
+        progress: Progress,
+        last_event: Option<Origin>,
+        released: Vec<i64>,
+    ) -> Result<()> {
+        let note = Note {
+            last_event,
+            backfill: progress.backfill,
+            parked: progress.parked,
+            released,
+            ..self.template.clone()
+        };
+        self.transactions.commit(serde_json::json!(note).to_string().into_bytes()).await?;
+        self.first_send = None;
+        Ok(())
+    }
+}
+
+async fn vet(
+    note: Note,
+    deployment: &Deployment,
+    state: &State,
+    system: &System,
+) -> Result<Option<Committed>> {
+    let Some(shared) = system.history.shared_until(note.timeline).filter(|_| note.system_id == system.id)
+    else {
+        return Ok(None);
+    };
+    let log_end = deployment.sql.query_one("SELECT pg_current_wal_flush_lsn() AS lsn", &[]).await?;
+    let log_end = read_lsn(&log_end, "lsn")?.unwrap_or_default();
+    let lost = note.last_event.filter(|event| event.commit_lsn >= shared.min(log_end));
+    if let Some(event) = lost {
+        report_lost_events(event.commit_lsn, shared.min(log_end));
+    }
+    let (position, witness) = match note.last_event {
+        Some(_) if lost.is_some() && shared > log_end => return Ok(None),
+        Some(_) if lost.is_some() => (shared.into(), None),
+        Some(event) if Position::after(&event) > state.progress.position => {
+            (Position::after(&event), Some(event))
+        }
+        _ => (state.progress.position, None),
+    };
+    let parked_through = note.parked.max(state.progress.parked);
+    let parked =
+        parking::store::places(&deployment.sql, &deployment.name, state.progress.parked + 1..=parked_through)
+            .await?;
+    if note.term != state.stored_by || parked.len() as i64 != parked_through - state.progress.parked {
+        return Ok(None);
+    }
+    Ok(Some(Committed {
+        term: note.term,
+        position,
+        witness,
+        backfill: note.backfill,
+        parked_through,
+        parked: parked.into_iter().collect(),
+        released: note.released.into_iter().collect(),
+    }))
+}
+
+pub(crate) fn report_lost_events(sent_until: outboxd_decoder::Lsn, log_shared_until: outboxd_decoder::Lsn) {
+    tracing::error!(
+        %sent_until,
+        %log_shared_until,
+        "Kafka holds events that this database has lost in a failover or restore; their outboxd-position lies between these two"
+    );
+}

@@ -1,0 +1,173 @@
+//! The leader's reads and writes of `outboxd.parked` and `outboxd.hold`.
+
+use std::ops::RangeInclusive;
+use std::pin::pin;
+
+use futures_util::TryStreamExt;
+use outboxd_checkpoint::Position;
+use outboxd_router::Column;
+use tokio_postgres::binary_copy::BinaryCopyInWriter;
+use tokio_postgres::types::{Json, PgLsn, Type};
+use tokio_postgres::{Client, Row};
+
+use super::{Address, Lot, Obstacle, Parked, TopicHold, Verdict};
+use crate::{Place, Result};
+
+const PAGE_ROWS: i64 = 2000;
+const PAGE_BYTES: i64 = 2 << 20;
+
+/// Forgets events that were parked past `through`, since they will be read again, and counts the rest.
+pub(crate) async fn load(sql: &Client, pipeline: &str, through: i64) -> Result<Lot> {
+    sql.execute("DELETE FROM outboxd.parked WHERE pipeline = $1 AND seq > $2", &[&pipeline, &through])
+        .await?;
+    let query = "SELECT topic, key, octet_length(tuple) AS size FROM outboxd.parked WHERE pipeline = $1";
+    let mut rows = pin!(sql.query_raw(query, [pipeline]).await?);
+    let mut lot = Lot { topic_holds: topic_holds(sql, pipeline).await?, ..Lot::default() };
+    while let Some(row) = rows.try_next().await? {
+        lot.add(&address(&row)?, size(&row)?);
+    }
+    Ok(lot)
+}
+
+pub(crate) async fn insert(sql: &Client, pipeline: &str, events: Vec<Parked>) -> Result<()> {
+    if events.is_empty() {
+        return Ok(());
+    }
+    let copy =
+        "COPY outboxd.parked (pipeline, seq, outbox, event_id, topic, key, cause, reason, place, position,
+        row_key, columns, tuple) FROM STDIN BINARY";
+    #[rustfmt::skip]
+    let types = [
+        Type::TEXT, Type::INT8, Type::TEXT, Type::BYTEA, Type::TEXT, Type::BYTEA, Type::TEXT, Type::TEXT, Type::JSONB,
+        Type::TEXT, Type::TEXT_ARRAY, Type::JSONB, Type::BYTEA,
+    ];
+    let mut writer = pin!(BinaryCopyInWriter::new(sql.copy_in(copy).await?, &types));
+    for Parked { seq, obstacle, outbox, place, row_key, columns, tuple } in events {
+        let position = place.position().map(|position| position.to_string());
+        #[rustfmt::skip]
+        writer.as_mut().write(&[
+            &pipeline, &seq, &&*outbox, &obstacle.id, &obstacle.address.topic, &obstacle.address.key,
+            &obstacle.cause.as_str(), &storable(&obstacle.reason), &Json(place), &position, &row_key, &Json(columns), &tuple,
+        ]).await?;
+    }
+    writer.finish().await?;
+    Ok(())
+}
+
+pub(crate) async fn record(sql: &Client, pipeline: &str, verdicts: &[(i64, Verdict)]) -> Result<()> {
+    let (mut gone, mut dropped, mut kept) = (Vec::new(), Vec::new(), Vec::new());
+    for (seq, verdict) in verdicts {
+        match verdict {
+            Verdict::Released => gone.push(*seq),
+            Verdict::Dropped => dropped.push(*seq),
+            Verdict::Kept(obstacle) => kept.push((*seq, &**obstacle)),
+        }
+    }
+    if !kept.is_empty() {
+        let update = "UPDATE outboxd.parked p SET cause = k.cause, reason = k.reason, topic = k.topic, key = k.key,
+                request = nullif(request, 'retry')
+            FROM unnest($2::bigint[], $3::text[], $4::text[], $5::text[], $6::bytea[]) k(seq, cause, reason, topic, key)
+            WHERE p.pipeline = $1 AND p.seq = k.seq";
+        let (seqs, obstacles): (Vec<i64>, Vec<&Obstacle>) = kept.into_iter().unzip();
+        let (causes, reasons): (Vec<_>, Vec<_>) =
+            obstacles.iter().map(|o| (o.cause.as_str(), storable(&o.reason))).unzip();
+        let (topics, keys): (Vec<_>, Vec<_>) =
+            obstacles.iter().map(|o| (&o.address.topic, &o.address.key)).unzip();
+        sql.execute(update, &[&pipeline, &seqs, &causes, &reasons, &topics, &keys]).await?;
+    }
+    if !gone.is_empty() || !dropped.is_empty() {
+        let remove = "WITH removed AS (DELETE FROM outboxd.parked WHERE pipeline = $1 AND seq = ANY ($2::bigint[] || $3) RETURNING *)
+            INSERT INTO outboxd.dropped SELECT * FROM removed WHERE seq = ANY ($3)";
+        sql.execute(remove, &[&pipeline, &gone, &dropped]).await?;
+    }
+    Ok(())
+}
+
+/// A parked event, as a pass over the table sees it.
+pub(crate) struct Waiting {
+    pub(crate) seq: i64,
+    pub(crate) address: Address,
+    pub(crate) size: usize,
+    pub(crate) reason: String,
+    pub(crate) retry_requested: bool,
+    pub(crate) drop_requested: bool,
+    /// Left out for an event that is to be dropped, or that was refused and is not to be retried.
+    pub(crate) row: Option<StoredRow>,
+}
+
+pub(crate) struct StoredRow {
+    pub(crate) outbox: String,
+    pub(crate) place: Place,
+    pub(crate) columns: Vec<Column>,
+    pub(crate) tuple: Vec<u8>,
+}
+
+/// The next events after `seq`, as many as fit a page.
+pub(crate) async fn page(sql: &Client, pipeline: &str, after: i64) -> Result<Vec<Waiting>> {
+    let query = "SELECT seq, topic, key, size, reason, request, outbox, place, columns, CASE WHEN wanted THEN tuple END AS tuple
+        FROM (SELECT *, sum(size * wanted::int) OVER (ORDER BY seq) - size * wanted::int AS bytes_before FROM (
+            SELECT *, octet_length(tuple) AS size, coalesce(request = 'retry', cause <> 'refused') AS wanted
+            FROM outboxd.parked WHERE pipeline = $1 AND seq > $2 ORDER BY seq LIMIT $3) listed) summed
+        WHERE bytes_before < $4 ORDER BY seq";
+    let waiting = |row: Row| {
+        let request: Option<&str> = row.try_get("request")?;
+        let stored = |tuple| {
+            let (Json(place), Json(columns)) = (row.try_get("place")?, row.try_get("columns")?);
+            Ok::<_, crate::Error>(StoredRow { outbox: row.try_get("outbox")?, place, columns, tuple })
+        };
+        Ok(Waiting {
+            seq: row.try_get("seq")?,
+            address: address(&row)?,
+            size: size(&row)?,
+            reason: row.try_get("reason")?,
+            retry_requested: request == Some("retry"),
+            drop_requested: request == Some("drop"),
+            row: row.try_get::<_, Option<_>>("tuple")?.map(stored).transpose()?,
+        })
+    };
+    sql.query(query, &[&pipeline, &after, &PAGE_ROWS, &PAGE_BYTES]).await?.into_iter().map(waiting).collect()
+}
+
+/// Where the events with these numbers came from.
+pub(crate) async fn places(sql: &Client, pipeline: &str, seqs: RangeInclusive<i64>) -> Result<Vec<Place>> {
+    let query = "SELECT place FROM outboxd.parked WHERE pipeline = $1 AND seq BETWEEN $2 AND $3";
+    let places: Vec<Json<Place>> = sql.query_scalar(query, &[&pipeline, seqs.start(), seqs.end()]).await?;
+    Ok(places.into_iter().map(|Json(place)| place).collect())
+}
+
+pub(crate) async fn has_requests(sql: &Client, pipeline: &str) -> Result<bool> {
+    let query = "SELECT FROM outboxd.parked WHERE pipeline = $1 AND request IS NOT NULL LIMIT 1";
+    Ok(!sql.query_typed(query, &[(&pipeline, Type::TEXT)]).await?.is_empty())
+}
+
+pub(crate) async fn topic_holds(sql: &Client, pipeline: &str) -> Result<Vec<TopicHold>> {
+    let query = "SELECT seq, topics, lsn IS NOT NULL FROM outboxd.hold WHERE pipeline = $1 ORDER BY seq";
+    let hold = |row: &Row| {
+        Ok(TopicHold { seq: row.try_get(0)?, topics: row.try_get(1)?, acknowledged: row.try_get(2)? })
+    };
+    sql.query_typed(query, &[(&pipeline, Type::TEXT)]).await?.iter().map(hold).collect()
+}
+
+pub(crate) async fn acknowledge_holds(
+    sql: &Client,
+    pipeline: &str,
+    seqs: &[i64],
+    at: Position,
+) -> Result<()> {
+    let update = "UPDATE outboxd.hold SET lsn = $3, ordinal = $4 WHERE pipeline = $1 AND seq = ANY ($2) AND lsn IS NULL";
+    sql.execute(update, &[&pipeline, &seqs, &PgLsn::from(at.lsn.0), &i64::from(at.ordinal)]).await?;
+    Ok(())
+}
+
+fn address(row: &Row) -> Result<Address> {
+    Ok(Address { topic: row.try_get("topic")?, key: row.try_get("key")? })
+}
+
+fn size(row: &Row) -> Result<usize> {
+    Ok(row.try_get::<_, i32>("size")? as usize)
+}
+
+/// A reason may quote a row's bytes, and `text` cannot hold them all.
+fn storable(reason: &str) -> String {
+    crate::printable(reason.as_bytes())
+}

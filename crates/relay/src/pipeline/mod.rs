@@ -1,0 +1,259 @@
+//! Takes events from a source, and sees each one acknowledged by Kafka or parked.
+//!
+//! Every event, sent or not, gets an entry in the ledger, and whatever must be written about it rides
+//! on that entry. An entry leaves only when it and all before it are acknowledged. So the checkpoint,
+//! the marks and the parked events always describe one and the same prefix of the events.
+
+mod catch_up;
+mod dispatch;
+mod drain;
+mod storing;
+
+use std::sync::Arc;
+use std::time::Instant;
+
+use outboxd_checkpoint::{Cadence, Ledger, Position, Progress};
+use outboxd_config::Config;
+use outboxd_decoder::{Feedback, Lsn, Origin};
+use outboxd_publisher::Publisher;
+use tokio::sync::Mutex;
+use tokio_util::sync::CancellationToken;
+
+use self::dispatch::{Dispatcher, Outcome};
+use self::drain::Pass;
+use self::storing::Round;
+use crate::exactly_once::ExactlyOnce;
+use crate::keeper::{Batch, Keeper};
+use crate::marking::Mark;
+use crate::metrics::Metrics;
+use crate::parking::{Lot, Obstacle, Parked, Verdict};
+use crate::{Error, Event, Item, Outboxes, Relay, Result, Source, Tracer, printable};
+
+/// Bounds the ledger while one partition is stalled and the others go on.
+const MAX_ENTRIES: usize = 32_768;
+/// Memory for effects that are not stored yet, and what each costs beyond its bytes.
+const MAX_WEIGHT: usize = 6 << 20;
+const EFFECT_COST: usize = 256;
+
+/// What an event leaves in the ledger.
+#[derive(Default)]
+struct Entry {
+    /// Unix microseconds, for an event sent straight from the log.
+    committed_at: Option<i64>,
+    effect: Option<Effect>,
+    /// Ends when it is dropped.
+    span: Option<Box<dyn Send>>,
+}
+
+enum Effect {
+    Mark(Mark),
+    Park(Box<Parked>),
+    Verdict(i64, Verdict),
+}
+
+impl Effect {
+    fn weight(&self) -> usize {
+        match self {
+            Self::Mark(mark) => EFFECT_COST + mark.size(),
+            Self::Park(parked) => 4 * EFFECT_COST + parked.tuple.len(),
+            Self::Verdict(..) => EFFECT_COST,
+        }
+    }
+}
+
+/// Why [`Pipeline::run`] returned.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub(crate) enum End {
+    Exhausted,
+    Stopping,
+    NextPublication,
+}
+
+pub(crate) struct Pipeline {
+    config: Arc<Config>,
+    outboxes: Outboxes,
+    dispatcher: Dispatcher,
+    ledger: Ledger<Entry>,
+    last_event: Option<Origin>,
+    lot: Lot,
+    pass: Option<Pass>,
+    pass_is_due: bool,
+    exactly_once: Option<ExactlyOnce>,
+
+    /// Effects that have left the ledger and wait for the next checkpoint.
+    batch: Batch,
+    /// Of all effects not stored yet, wherever they are.
+    weight: usize,
+    keeper: Arc<Mutex<Keeper>>,
+    round: Option<Round>,
+    last_round: Instant,
+    cadence: Cadence,
+    next_publication_at: Option<Lsn>,
+
+    feedback: Feedback,
+    metrics: Arc<Metrics>,
+    tracer: Option<Arc<dyn Tracer>>,
+    stop: CancellationToken,
+}
+
+/// What a session has gathered for its pipeline.
+pub(crate) struct Parts {
+    pub(crate) outboxes: Outboxes,
+    pub(crate) publisher: Publisher,
+    pub(crate) exactly_once: Option<ExactlyOnce>,
+    pub(crate) keeper: Keeper,
+    pub(crate) feedback: Feedback,
+    pub(crate) start: Progress,
+    pub(crate) lot: Lot,
+}
+
+impl Pipeline {
+    pub(crate) fn new(relay: &Relay, parts: Parts) -> Self {
+        Self {
+            config: relay.config.clone(),
+            outboxes: parts.outboxes,
+            dispatcher: Dispatcher::new(parts.publisher, relay.config.parking.topic_grace),
+            ledger: Ledger::new(parts.start),
+            last_event: None,
+            pass: None,
+            pass_is_due: parts.lot.events > 0,
+            lot: parts.lot,
+            exactly_once: parts.exactly_once,
+            batch: Batch::default(),
+            weight: 0,
+            keeper: Arc::new(Mutex::new(parts.keeper)),
+            round: None,
+            last_round: Instant::now(),
+            cadence: Cadence::default(),
+            next_publication_at: None,
+            feedback: parts.feedback,
+            metrics: relay.metrics.clone(),
+            tracer: relay.tracer.clone(),
+            stop: relay.stop.clone(),
+        }
+    }
+
+    pub(crate) fn publisher(&mut self) -> &mut Publisher {
+        &mut self.dispatcher.publisher
+    }
+
+    /// The last event taken from the log.
+    pub(crate) fn last_event(&self) -> Option<Origin> {
+        self.last_event
+    }
+
+    /// Returns with events still in flight: call [`Self::settle`] to see them stored.
+    pub(crate) async fn run(&mut self, source: &mut impl Source) -> Result<End> {
+        let stop = self.stop.clone();
+        loop {
+            while self.has_room()
+                && let Some(item) = source.next().await?
+            {
+                self.accept(item).await?;
+            }
+            self.turn(source.is_behind()).await?;
+            self.tend_parked().await?;
+
+            let at = self.ledger.latest().position;
+            if stop.is_cancelled() {
+                return Ok(End::Stopping);
+            } else if self.next_publication_at.is_some_and(|next| at.lsn >= next && at.ordinal == 0) {
+                return Ok(End::NextPublication);
+            }
+            // The source may never be pending, and the status timer shares this thread.
+            tokio::task::yield_now().await;
+            tokio::select! {
+                biased;
+                more = source.fill(), if self.has_room() => if !more? { return Ok(End::Exhausted) },
+                () = async {}, if self.pass.is_some() => {}
+                activity = self.activity() => activity?,
+                () = stop.cancelled() => {}
+            }
+        }
+    }
+
+    #[inline]
+    fn has_room(&self) -> bool {
+        self.dispatcher.publisher.has_room()
+            && self.ledger.len() < MAX_ENTRIES
+            && self.weight < MAX_WEIGHT
+            && !self.lot.is_full(&self.config.parking)
+    }
+
+    #[inline]
+    async fn accept(&mut self, item: Item<'_>) -> Result<()> {
+        let event = match item {
+            Item::Event(event) => event,
+            Item::Reached(lsn) => {
+                self.reach(lsn);
+                return Ok(());
+            }
+            Item::Nothing => return Ok(()),
+        };
+        let progress = event.place.pass(self.ledger.latest());
+        let committed_at = event.place.origin().map(|origin| origin.committed_at);
+        let (ledger, weight, tracer) = (&mut self.ledger, &mut self.weight, &self.tracer);
+        let open = |record: &outboxd_router::Record<'_>| {
+            let span = tracer.as_ref().and_then(|tracer| tracer.begin(record));
+            ledger.open(
+                progress,
+                Entry { committed_at, effect: weigh(weight, Mark::of(&event).map(Effect::Mark)), span },
+            )
+        };
+        match self.dispatcher.dispatch(&event, &self.lot, None, open).await? {
+            Outcome::Sent => self.handle_sent(),
+            Outcome::Filtered => self.ledger.advance(progress),
+            Outcome::Stopped(obstacle) => self.park(&event, progress, *obstacle)?,
+        }
+        self.last_event = event.place.origin().copied().or(self.last_event);
+        Ok(())
+    }
+
+    /// Just after the start, Postgres reports positions from before it.
+    #[inline]
+    fn reach(&mut self, lsn: Lsn) {
+        let latest = self.ledger.latest();
+        self.ledger.advance(Progress { position: latest.position.max(Position::from(lsn)), ..latest });
+    }
+
+    #[inline]
+    fn handle_sent(&mut self) {
+        if let Some(exactly_once) = &mut self.exactly_once {
+            exactly_once.handle_sent();
+        }
+    }
+
+    fn park(&mut self, event: &Event<'_>, progress: Progress, obstacle: Obstacle) -> Result<()> {
+        use crate::parking::Cause::{Refused, Topic};
+        let id = || printable(obstacle.id.as_deref().unwrap_or(b"without an id"));
+        match obstacle.cause {
+            Refused | Topic if !self.config.parking.enabled => {
+                return Err(Error::Failed(format!(
+                    "event {} cannot be sent: {}. It stays unconfirmed: mend the cause, or set parking.enabled = true",
+                    id(),
+                    obstacle.reason
+                )));
+            }
+            Refused => tracing::warn!(
+                id = id(),
+                reason = obstacle.reason,
+                "parked an event; see `outboxd parked list`"
+            ),
+            _ => {}
+        }
+        let parked = Box::new(Parked::new(progress.parked + 1, event, obstacle));
+        self.lot.add(&parked.obstacle.address, parked.tuple.len());
+        self.append(Progress { parked: parked.seq, ..progress }, Some(Effect::Park(parked)));
+        Ok(())
+    }
+
+    /// Adds an entry that does not wait for Kafka.
+    fn append(&mut self, progress: Progress, effect: Option<Effect>) {
+        self.ledger.append(progress, Entry { effect: weigh(&mut self.weight, effect), ..Entry::default() });
+    }
+}
+
+#[inline]
+fn weigh(total: &mut usize, effect: Option<Effect>) -> Option<Effect> {
+    effect.inspect(|effect| *total += effect.weight())
+}

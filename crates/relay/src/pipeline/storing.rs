@@ -1,0 +1,232 @@
+//! Acknowledge, store, confirm. This is the only place where a position goes back to Postgres.
+
+use std::time::{Duration, Instant};
+
+use outboxd_checkpoint::{Ledger, Progress};
+use tokio_util::task::AbortOnDropHandle;
+
+use super::{Effect, Entry, MAX_WEIGHT, Pipeline};
+use crate::keeper::Orders;
+use crate::metrics::{Metrics, micros_between, unix_micros};
+use crate::parking::Verdict;
+use crate::{Error, Result};
+
+/// How often the guards and orders are read when there is nothing to store.
+const IDLE_ROUND: Duration = Duration::from_secs(1);
+/// Heavier batches are stored without waiting for the cadence.
+const FULL_BATCH: usize = MAX_WEIGHT / 8;
+
+/// The keeper's work in progress. It runs beside the pipeline, so no event waits for Postgres.
+pub(super) struct Round {
+    task: AbortOnDropHandle<Result<Orders>>,
+    checkpoint: Option<Progress>,
+    weight: usize,
+    changes_parked: bool,
+}
+
+impl Pipeline {
+    /// Does whatever is due between two bursts of events.
+    pub(super) async fn turn(&mut self, behind: bool) -> Result<()> {
+        self.collect()?;
+        if self.round.as_ref().is_some_and(|round| round.task.is_finished()) {
+            self.finish_round().await?;
+        }
+        let no_more_soon = !behind || !self.has_room();
+        if no_more_soon {
+            self.dispatcher.publisher.hurry();
+        }
+        if let Some(age) = self.exactly_once.as_ref().and_then(|exactly_once| exactly_once.open_for()) {
+            let stalled = self.dispatcher.publisher.is_empty() && !self.has_room();
+            if behind && age < crate::exactly_once::BACKLOG_TRANSACTION && !stalled {
+                return Ok(());
+            }
+            self.commit_transaction().await?;
+        }
+        if self.round.is_none() {
+            let (now, lsn) = (Instant::now(), self.ledger.safe().position.lsn);
+            if self.batch.weight >= FULL_BATCH || self.cadence.poll_store(lsn, self.batch.events > 0, now) {
+                self.start_round(true);
+            } else if now - self.last_round >= IDLE_ROUND {
+                self.start_round(false);
+            }
+        }
+        Ok(())
+    }
+
+    /// Waits for Kafka or the keeper, or a moment. Cancel safe.
+    pub(super) async fn activity(&mut self) -> Result<()> {
+        let Some(round) = &mut self.round else {
+            self.dispatcher.publisher.activity().await;
+            return Ok(());
+        };
+        tokio::select! {
+            () = self.dispatcher.publisher.activity() => Ok(()),
+            outcome = &mut round.task => self.handle_round(outcome),
+        }
+    }
+
+    /// Waits until every event taken so far is acknowledged, stored and confirmed.
+    pub(crate) async fn settle(&mut self) -> Result<()> {
+        self.await_acknowledgements().await?;
+        self.commit_transaction().await?;
+        self.store_now().await
+    }
+
+    /// After a failure, stores what Kafka did acknowledge, so that less is repeated.
+    pub(crate) async fn salvage(&mut self) -> Result<()> {
+        self.feedback.ensure_held()?;
+        let (ledger, metrics) = (&mut self.ledger, &self.metrics);
+        self.dispatcher.publisher.abandon(|ticket| acknowledge(ledger, metrics, ticket, unix_micros())).await;
+        if self.exactly_once.as_ref().is_some_and(|exactly_once| exactly_once.open_for().is_some()) {
+            return Ok(());
+        }
+        self.gather();
+        self.store_now().await
+    }
+
+    pub(crate) async fn switch_publication(&mut self) -> Result<()> {
+        self.keeper.lock().await.switch_publication().await
+    }
+
+    async fn await_acknowledgements(&mut self) -> Result<()> {
+        self.collect()?;
+        while !self.dispatcher.publisher.is_empty() {
+            self.dispatcher.publisher.hurry();
+            self.activity().await?;
+            self.collect()?;
+        }
+        Ok(())
+    }
+
+    /// Takes in Kafka's answers.
+    fn collect(&mut self) -> Result<()> {
+        self.feedback.ensure_held()?;
+        let (ledger, metrics, now) = (&mut self.ledger, &self.metrics, unix_micros());
+        self.dispatcher.publisher.poll(|ticket| acknowledge(ledger, metrics, ticket, now))?;
+        self.gather();
+        Ok(())
+    }
+
+    /// Moves the acknowledged prefix from the ledger to the next batch.
+    pub(super) fn gather(&mut self) {
+        while let Some(entry) = self.ledger.poll_safe() {
+            self.batch.events += 1;
+            let Some(effect) = entry.effect else { continue };
+            self.batch.weight += effect.weight();
+            match effect {
+                Effect::Mark(mark) => self.batch.marks.push(mark),
+                Effect::Park(parked) => self.batch.parked.push(*parked),
+                Effect::Verdict(seq, verdict) => self.batch.verdicts.push((seq, verdict)),
+            }
+        }
+        self.metrics.set_oldest_unsent(self.ledger.oldest().and_then(|entry| entry.committed_at));
+    }
+
+    /// In exactly-once mode, makes the records sent so far visible. Until then they do not count as acknowledged.
+    async fn commit_transaction(&mut self) -> Result<()> {
+        if self.exactly_once.as_ref().is_none_or(|exactly_once| exactly_once.open_for().is_none()) {
+            return Ok(());
+        }
+        self.await_acknowledgements().await?;
+        // The position in Kafka passes the parked events, so they have to be durable first.
+        if self.round.as_ref().is_some_and(|round| round.changes_parked) {
+            self.finish_round().await?;
+        }
+        if !self.batch.parked.is_empty() {
+            self.keeper.lock().await.park(std::mem::take(&mut self.batch.parked)).await?;
+        }
+        let released = self.batch.verdicts.iter().filter(|(_, verdict)| matches!(verdict, Verdict::Released));
+        if let Some(exactly_once) = &mut self.exactly_once {
+            exactly_once
+                .commit(self.ledger.safe(), self.last_event, released.map(|(seq, _)| *seq).collect())
+                .await?;
+        }
+        self.dispatcher.publisher.settled();
+        Ok(())
+    }
+
+    async fn store_now(&mut self) -> Result<()> {
+        self.finish_round().await?;
+        self.start_round(true);
+        self.finish_round().await
+    }
+
+    fn start_round(&mut self, store: bool) {
+        let checkpoint = store.then(|| (self.ledger.safe(), std::mem::take(&mut self.batch)));
+        let (keeper, is_last) = (self.keeper.clone(), self.stop.is_cancelled());
+        if store {
+            self.dispatcher.publisher.settled();
+        }
+        self.last_round = Instant::now();
+        self.round = Some(Round {
+            checkpoint: checkpoint.as_ref().map(|(progress, _)| *progress),
+            weight: checkpoint.as_ref().map_or(0, |(_, batch)| batch.weight),
+            changes_parked: checkpoint
+                .as_ref()
+                .is_some_and(|(_, batch)| !batch.parked.is_empty() || !batch.verdicts.is_empty()),
+            task: AbortOnDropHandle::new(tokio::spawn(async move {
+                keeper.lock().await.round(checkpoint, is_last).await
+            })),
+        });
+    }
+
+    async fn finish_round(&mut self) -> Result<()> {
+        let Some(round) = &mut self.round else { return Ok(()) };
+        let outcome = (&mut round.task).await;
+        self.handle_round(outcome)
+    }
+
+    fn handle_round(&mut self, outcome: Result<Result<Orders>, tokio::task::JoinError>) -> Result<()> {
+        let Some(round) = self.round.take() else { return Ok(()) };
+        let orders =
+            outcome.map_err(|error| Error::Failed(format!("storing a checkpoint failed: {error}")))??;
+        if let Some(progress) = round.checkpoint {
+            self.feedback.confirm(progress.position.lsn);
+            self.metrics.backfill_done.set(progress.backfill as i64);
+        }
+        self.weight -= round.weight;
+        if round.changes_parked {
+            self.dispatcher.publisher.precautions().pardon();
+        }
+        self.pass_is_due |= orders.parked_requests && self.pass.is_none()
+            || self
+                .lot
+                .topic_holds
+                .iter()
+                .any(|hold| orders.topic_holds.iter().all(|kept| kept.seq != hold.seq));
+        self.lot.topic_holds = orders.topic_holds;
+        self.next_publication_at = orders.next_publication_at;
+        self.report();
+        Ok(())
+    }
+
+    fn report(&mut self) {
+        for (topic, events, bytes) in self.dispatcher.publisher.take_delivered() {
+            self.metrics.count_delivered(topic, events, bytes);
+        }
+        self.metrics.parked_events.set(self.lot.events as i64);
+        self.metrics.parked_bytes.set(self.lot.bytes as i64);
+        let full = self.lot.is_full(&self.config.parking).then(|| {
+            format!(
+                "the relay has stopped advancing: {} events ({} bytes) are parked, which reaches parking.max_events \
+                 or parking.max_size; see `outboxd parked list`",
+                self.lot.events, self.lot.bytes
+            )
+        });
+        if self.metrics.set_trouble(full.clone())
+            && let Some(trouble) = full
+        {
+            tracing::error!("{trouble}");
+        }
+    }
+}
+
+#[inline]
+fn acknowledge(ledger: &mut Ledger<Entry>, metrics: &Metrics, ticket: u64, now: i64) {
+    if let Some(entry) = ledger.acknowledge(ticket) {
+        entry.span = None;
+        if let Some(committed_at) = entry.committed_at {
+            metrics.latency.observe(micros_between(committed_at, now).as_secs_f64());
+        }
+    }
+}

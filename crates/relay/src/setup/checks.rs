@@ -1,0 +1,112 @@
+//! What must hold before anything is created. Each check changes nothing.
+
+use outboxd_checkpoint::migrations;
+use tokio_postgres::Client;
+
+use super::{planned_publication, planned_slot, publication};
+use crate::outbox::reading_error;
+use crate::slot::Slot;
+use crate::{Deployment, Error, Outbox, Outboxes, Result, marking};
+
+pub async fn ensure_logical(sql: &Client) -> Result<()> {
+    let level: String = sql.query_one_scalar("SELECT current_setting('wal_level')", &[]).await?;
+    if level == "logical" {
+        return Ok(());
+    }
+    Err(Error::Config(format!(
+        "wal_level is {level}; run ALTER SYSTEM SET wal_level = logical and restart Postgres \
+         (RDS and Aurora: rds.logical_replication = 1; Cloud SQL: cloudsql.logical_decoding = on)"
+    )))
+}
+
+/// Tries `pending`, `order_by` and `after_publish` on no rows.
+pub async fn ensure_statements_work(sql: &Client, outbox: &Outbox) -> Result<()> {
+    if outbox.table.is_some() {
+        let pending = outbox.config.pending.as_deref().unwrap_or("true");
+        let query = format!("{} LIMIT 0", outbox.query(&format!("({pending}\n)")));
+        sql.query_typed(&query, &[]).await.map_err(|error| match error.code().map(|code| code.code()) {
+            Some("42501") => reading_error(&outbox.name, error),
+            _ => Error::from(error).context(format!("pending or order_by does not fit {}", outbox.name)),
+        })?;
+    }
+    marking::ensure_possible(sql, outbox).await
+}
+
+/// Either guess about existing rows would resend history or drop events.
+pub async fn ensure_pending_is_known(sql: &Client, outbox: &Outbox) -> Result<()> {
+    if outbox.config.pending.is_some() || !has_rows(sql, outbox).await? {
+        return Ok(());
+    }
+    Err(Error::Config(format!(
+        "{} already holds rows; say in its [[outbox]] which of them to publish: \
+         pending = \"published_at IS NULL\" or another condition, \"true\" for all, or \"false\" for none",
+        outbox.name
+    )))
+}
+
+/// Whether a first start can create, or adopt, its slot and publication. `slot` is the planned one.
+pub async fn ensure_startable(
+    deployment: &Deployment,
+    outboxes: &Outboxes,
+    slot: Option<&Slot>,
+) -> Result<()> {
+    let (name, publication) = (planned_slot(deployment), planned_publication(deployment));
+    let named = deployment.config.postgres.slot.is_some();
+    let has_publication = publication::exists(&deployment.sql, publication).await?;
+    let fault = match slot {
+        Some(Slot { usable_here: false, .. }) => Some(format!(
+            "replication slot {name} belongs to another database, or does not use pgoutput; choose another name"
+        )),
+        Some(Slot { lost: Some(why), .. }) => Some(format!(
+            "Postgres has invalidated replication slot {name} ({why}); drop it, and set pending"
+        )),
+        Some(_) if !has_publication => Some(format!(
+            "replication slot {name} exists and publication {publication} does not. One created now could not serve \
+             what the slot holds: set postgres.publication to the one it was read with, or drop the slot"
+        )),
+        None if named && outboxes.tables().any(|(outbox, _)| outbox.config.pending.is_none()) => {
+            Some(format!(
+                "there is no replication slot {name} to adopt; mend postgres.slot, or set pending to start with a new slot"
+            ))
+        }
+        _ => None,
+    };
+    if let Some(fault) = fault {
+        return Err(Error::Config(fault));
+    }
+    if slot.is_none() || !named {
+        for outbox in outboxes.iter() {
+            ensure_pending_is_known(&deployment.sql, outbox).await?;
+        }
+    }
+    if has_publication {
+        publication::ensure_complete(deployment, publication).await?;
+    }
+    ensure_state_is_private(deployment).await
+}
+
+/// A subscriber that lacks our tables would stop at our first write.
+pub async fn ensure_state_is_private(deployment: &Deployment) -> Result<()> {
+    if deployment.config.postgres.share_state || migrations::version(&deployment.sql).await? > 0 {
+        return Ok(());
+    }
+    let others = "SELECT string_agg(quote_ident(pubname), ', ') FROM pg_publication WHERE puballtables AND pubname <> $1";
+    match deployment
+        .sql
+        .query_one_scalar::<Option<String>, _>(others, &[&planned_publication(deployment)])
+        .await?
+    {
+        None => Ok(()),
+        Some(others) => Err(Error::Config(format!(
+            "publication {others} is FOR ALL TABLES, so it would carry the relay's tables in schema outboxd, and a \
+             subscriber without them would stop. Create them on each subscriber (`outboxd init --print-sql` shows them), \
+             then set postgres.share_state = true"
+        ))),
+    }
+}
+
+pub(super) async fn has_rows(sql: &Client, outbox: &Outbox) -> Result<bool> {
+    let Some(table) = &outbox.table else { return Ok(false) };
+    let query = format!("SELECT EXISTS (SELECT FROM {})", table.name);
+    sql.query_one_scalar(&query, &[]).await.map_err(|error| reading_error(&table.name, error))
+}

@@ -1,0 +1,242 @@
+//! The first start: state, then publication, then slot, then the copy of the pending rows.
+//!
+//! The pipeline counts as ready only once the last step has committed, and nothing is published before
+//! that. So after a crash at any step, the next start can go through them again.
+
+pub mod checks;
+pub mod publication;
+pub(crate) mod tables;
+
+use std::time::Duration;
+
+use outboxd_checkpoint::history::{self, Sample};
+use outboxd_checkpoint::{State, migrations};
+use outboxd_decoder::{Connection, CreatedSlot, Lsn, SlotKind, System};
+use tokio_postgres::Transaction;
+use tokio_postgres::types::{Json, PgLsn};
+
+use crate::backfill::{Stage, open_snapshot};
+use crate::guard::Fingerprint;
+use crate::slot::{self, Slot};
+use crate::{Deployment, Error, Outbox, Outboxes, Result};
+
+const BLOCKER_POLL: Duration = Duration::from_secs(2);
+
+/// What a first start runs, for a DBA to run in advance. `tables` are in SQL syntax.
+pub fn script(publication: &str, tables: &[&str]) -> String {
+    format!(
+        "CREATE SCHEMA outboxd;\n\n{}\n{};\n",
+        migrations::script(0),
+        publication::definition(publication, tables)
+    )
+}
+
+/// Keeps other processes from setting up, recovering or leading this pipeline until [`unlock`] or the
+/// end of the connection. `false` if one of them is at it.
+pub async fn try_lock(deployment: &Deployment) -> Result<bool> {
+    let lock = "SELECT pg_try_advisory_lock(hashtext('outboxd'), hashtext($1))";
+    Ok(deployment.sql.query_one_scalar(lock, &[&deployment.name]).await?)
+}
+
+pub async fn unlock(deployment: &Deployment) -> Result<()> {
+    deployment
+        .sql
+        .execute("SELECT pg_advisory_unlock(hashtext('outboxd'), hashtext($1))", &[&deployment.name])
+        .await?;
+    Ok(())
+}
+
+/// The slot that a first start will create or adopt.
+pub fn planned_slot(deployment: &Deployment) -> &str {
+    deployment.config.postgres.slot.as_ref().unwrap_or(&deployment.name)
+}
+
+/// The publication that a first start will create or adopt.
+pub fn planned_publication(deployment: &Deployment) -> &str {
+    deployment.config.postgres.publication.as_ref().unwrap_or(&deployment.name)
+}
+
+/// `interrupted` is what an earlier attempt left. The caller holds the lock.
+pub(crate) async fn first_start(
+    deployment: &mut Deployment,
+    interrupted: Option<State>,
+    id: &str,
+) -> Result<()> {
+    let outboxes = Outboxes::resolve(&deployment.sql, &deployment.config).await?;
+    checks::ensure_logical(&deployment.sql).await?;
+    for outbox in outboxes.iter() {
+        checks::ensure_statements_work(&deployment.sql, outbox).await?;
+    }
+    let mut connection = deployment.replication().await?;
+    let (slot_name, publication) =
+        (planned_slot(deployment).to_owned(), planned_publication(deployment).to_owned());
+    let mut existing = Slot::find(&deployment.sql, &slot_name).await?;
+    let ours = interrupted.is_some_and(|state| state.slot == slot_name && !state.slot_adopted);
+    if !ours || existing.is_none() {
+        checks::ensure_startable(deployment, &outboxes, existing.as_ref()).await?;
+        migrations::apply(&mut deployment.sql).await?;
+        register(deployment, &outboxes, id, existing.is_some()).await?;
+    } else if backfill_covers_slot(deployment, &outboxes).await? {
+        // A new slot splits the rows exactly between backfill and stream. Keeping this one would repeat some.
+        slot::drop(&deployment.sql, &slot_name).await?;
+        existing = None;
+    }
+    let fingerprint = publication::ensure_complete(deployment, &publication).await?;
+    let sample = Sample::take(&deployment.sql).await?;
+
+    // Whoever read an adopted slot before us has sent the rows up to its position.
+    let taking_over = existing.is_some() && !ours && deployment.config.postgres.slot.is_some();
+    let pending: Vec<_> = outboxes.iter().filter(|outbox| !taking_over && may_have_pending(outbox)).collect();
+    let (start, snapshot) = match existing.and_then(|slot| slot.confirmed) {
+        Some(start) if pending.is_empty() => (start, None),
+        Some(start) => (start, Some(temporary_slot(deployment, &mut connection).await?.snapshot)),
+        None => {
+            let created = create_slot(deployment, &mut connection, &slot_name).await?;
+            (created.consistent_point, Some(created.snapshot))
+        }
+    };
+
+    let mut writer = deployment.duplicate().await?;
+    let transaction = writer.sql.transaction().await?;
+    let rows = match snapshot {
+        Some(snapshot) => stage_pending(deployment, &transaction, &snapshot, &pending, &publication).await?,
+        None => 0,
+    };
+    restart_at(&transaction, &deployment.name, connection.system(), start, &fingerprint, sample).await?;
+    transaction.commit().await?;
+    tracing::info!(slot = slot_name, publication, position = %start, pending_rows = rows, "set up");
+    Ok(())
+}
+
+/// Makes the pipeline ready to stream from `start`, which is where its slot stands, and ends any lease.
+/// Take `fingerprint` and `sample` before creating the slot.
+pub async fn restart_at(
+    transaction: &Transaction<'_>,
+    name: &str,
+    system: &System,
+    start: Lsn,
+    fingerprint: &Fingerprint,
+    sample: Sample,
+) -> Result<()> {
+    let update = "UPDATE outboxd.pipeline SET ready = true, system_id = $2, timeline = $3, lsn = $4, ordinal = 0,
+        fingerprint = $5, stored_at = now(), stored_by = 0, term = 0, gap = NULL, trouble = NULL WHERE name = $1";
+    let timeline = i64::from(system.history.current());
+    transaction
+        .execute(update, &[&name, &system.id, &timeline, &PgLsn::from(start.0), &Json(fingerprint)])
+        .await?;
+    Ok(history::append(transaction.client(), name, sample).await?)
+}
+
+/// Creates a permanent slot, which fails over where Postgres can do that.
+pub async fn create_slot(
+    deployment: &Deployment,
+    connection: &mut Connection,
+    name: &str,
+) -> Result<CreatedSlot> {
+    let kind = if deployment.sql.version() >= 170000 { SlotKind::Failover } else { SlotKind::Permanent };
+    create_naming_blockers(deployment, connection, name, kind).await
+}
+
+/// Waits out the open transactions, and gives a snapshot and position from after them.
+pub async fn temporary_slot(deployment: &Deployment, connection: &mut Connection) -> Result<CreatedSlot> {
+    let name = format!("outboxd_temporary_{}", connection.pid());
+    create_naming_blockers(deployment, connection, &name, SlotKind::Temporary).await
+}
+
+async fn create_naming_blockers(
+    deployment: &Deployment,
+    connection: &mut Connection,
+    name: &str,
+    kind: SlotKind,
+) -> Result<CreatedSlot> {
+    let walsender = connection.pid();
+    tokio::select! {
+        created = connection.create_slot(name, kind) => {
+            created.map_err(|error| Error::from(error).context(format!("cannot create replication slot {name}")))
+        }
+        Err(error) = name_blockers(deployment, walsender) => Err(error),
+    }
+}
+
+async fn name_blockers(deployment: &Deployment, walsender: i32) -> Result<std::convert::Infallible> {
+    // Without their queries, which may hold payloads. Process 0 stands for a prepared transaction.
+    let query = "SELECT pid, usename::text, application_name, date_trunc('second', now() - xact_start)::text
+        FROM unnest(pg_blocking_pids($1)) pid LEFT JOIN pg_stat_activity USING (pid)";
+    for round in 1.. {
+        tokio::time::sleep(BLOCKER_POLL * round.min(15)).await;
+        for row in deployment.sql.query(query, &[&walsender]).await? {
+            let text = |index| row.try_get::<_, Option<&str>>(index);
+            tracing::warn!(
+                pid = row.try_get::<_, i32>(0)?,
+                user = text(1)?,
+                application = text(2)?,
+                open_for = text(3)?,
+                "creating the slot waits for this open transaction; let it finish, or end it with pg_terminate_backend"
+            );
+        }
+    }
+    std::future::pending().await
+}
+
+/// Records the intent to set up, and creates the publication unless there is one to adopt.
+async fn register(
+    deployment: &mut Deployment,
+    outboxes: &Outboxes,
+    id: &str,
+    slot_adopted: bool,
+) -> Result<()> {
+    let (slot, publication) =
+        (planned_slot(deployment).to_owned(), planned_publication(deployment).to_owned());
+    let adopted = publication::exists(&deployment.sql, &publication).await?;
+    let transaction = deployment.sql.transaction().await?;
+    let insert = "INSERT INTO outboxd.pipeline AS p (name, id, slot, slot_adopted, publication, publication_adopted)
+        VALUES ($1, $2, $3, $4, $5, $6) ON CONFLICT (name) DO UPDATE SET slot = $3, slot_adopted = $4, publication = $5,
+            publication_adopted = $6 AND (p.publication_adopted OR p.publication <> $5)";
+    transaction
+        .execute(insert, &[&deployment.name, &id, &slot, &slot_adopted, &publication, &adopted])
+        .await?;
+    if !adopted {
+        publication::create(transaction.client(), &publication, outboxes).await?;
+    }
+    Ok(transaction.commit().await?)
+}
+
+fn may_have_pending(outbox: &Outbox) -> bool {
+    outbox.table.is_some()
+        && !outbox.config.pending.as_ref().is_some_and(|sql| sql.trim().eq_ignore_ascii_case("false"))
+}
+
+/// Whether the rows in an interrupted start's slot are all still pending in their tables. An empty
+/// table may be one whose application deletes each row at once, so then the slot stays.
+async fn backfill_covers_slot(deployment: &Deployment, outboxes: &Outboxes) -> Result<bool> {
+    for outbox in outboxes.iter() {
+        if !may_have_pending(outbox) || !checks::has_rows(&deployment.sql, outbox).await? {
+            return Ok(false);
+        }
+    }
+    Ok(true)
+}
+
+async fn stage_pending(
+    deployment: &Deployment,
+    transaction: &Transaction<'_>,
+    snapshot: &str,
+    outboxes: &[&Outbox],
+    publication: &str,
+) -> Result<u64> {
+    transaction.batch_execute("SET LOCAL synchronous_commit = on").await?;
+    let reader = open_snapshot(deployment, snapshot).await?;
+    let mut stage = Stage::begin(transaction, &deployment.name).await?;
+    for outbox in outboxes {
+        // Without `pending` the table was empty a moment ago, so any row is new.
+        let pending = outbox.config.pending.as_deref().unwrap_or("true");
+        stage
+            .copy(
+                &reader,
+                outbox,
+                &format!("({pending}\n) AND {}", outbox.scope(&reader, publication).await?),
+            )
+            .await?;
+    }
+    stage.finish().await
+}

@@ -1,0 +1,98 @@
+//! Creating a publication, vetting an adopted one, and moving from an adopted one to our own.
+
+use outboxd_connect::quote_ident;
+use outboxd_decoder::Lsn;
+use serde::{Deserialize, Serialize};
+use tokio_postgres::Client;
+use tokio_postgres::types::Json;
+
+use crate::guard::Fingerprint;
+use crate::{Deployment, Error, Outboxes, Result};
+
+/// Inserts only, so that the application's updates and deletes need no replica identity.
+pub fn definition(name: &str, tables: &[&str]) -> String {
+    let tables = if tables.is_empty() { String::new() } else { format!(" FOR TABLE {}", tables.join(", ")) };
+    format!(
+        "CREATE PUBLICATION {}{tables} WITH (publish = 'insert', publish_via_partition_root = true)",
+        quote_ident(name)
+    )
+}
+
+pub async fn exists(sql: &Client, name: &str) -> Result<bool> {
+    Ok(sql.query_opt("SELECT FROM pg_publication WHERE pubname = $1", &[&name]).await?.is_some())
+}
+
+pub async fn create(sql: &Client, name: &str, outboxes: &Outboxes) -> Result<()> {
+    let tables: Vec<_> = outboxes.tables().map(|(_, table)| table.name.as_str()).collect();
+    let statement = definition(name, &tables);
+    sql.batch_execute(&statement).await.map_err(|error| {
+        Error::from(error)
+            .context(format!("cannot create the publication (the table's owner can: {statement})"))
+    })
+}
+
+/// Checks that the publication carries every insert into the configured tables, and returns its fingerprint.
+pub async fn ensure_complete(deployment: &Deployment, name: &str) -> Result<Fingerprint> {
+    let sql = &deployment.sql;
+    let fingerprint = Fingerprint::take(sql, &deployment.config, name).await?;
+    let tables: Vec<_> = fingerprint.tables.values().map(|table| table.oid).collect();
+    let query = "SELECT pubinsert, (
+            SELECT string_agg(c.oid::regclass::text, ', ') FROM pg_class c JOIN pg_namespace n ON n.oid = c.relnamespace
+            WHERE pubviaroot AND c.oid = ANY ($2) AND c.relispartition AND (p.pubname, n.nspname, c.relname) NOT IN (
+                SELECT pubname, schemaname, tablename FROM pg_publication_tables))
+        FROM pg_publication p WHERE pubname = $1";
+    let quoted = quote_ident(name);
+    let fault = match sql.query_opt(query, &[&name, &tables]).await? {
+        None => Some(format!("publication {name} does not exist")),
+        Some(row) if !row.try_get::<_, bool>(0)? => Some(format!(
+            "publication {name} leaves out inserts; add them with ALTER PUBLICATION {quoted} SET (publish = ...)"
+        )),
+        Some(row) => match row.try_get::<_, Option<&str>>(1)? {
+            Some(table) => Some(format!(
+                "publication {name} does not send {table} under its own name; configure its parent"
+            )),
+            None => fingerprint.faults(name).next(),
+        },
+    };
+    fault.map_or(Ok(fingerprint), |fault| Err(Error::Config(fault)))
+}
+
+/// A move that the leader makes once its position has passed `at`.
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub struct NextPublication {
+    pub name: String,
+    /// Every transaction that commits from here on began after the publication was created. The log
+    /// is decoded with the catalog as it was, so earlier ones would not find it.
+    pub at: Lsn,
+    pub(crate) fingerprint: Fingerprint,
+}
+
+/// Creates an insert-only publication of just the outbox tables, and asks the leader to move to it.
+pub async fn narrow(deployment: &Deployment) -> Result<NextPublication> {
+    let (state, name) = (deployment.ready_state().await?, &deployment.name);
+    if state.publication == *name {
+        return Err(Error::Failed(format!("the relay already reads its own publication, {name}")));
+    }
+    let outboxes = Outboxes::resolve(&deployment.sql, &deployment.config).await?;
+    if !exists(&deployment.sql, name).await? {
+        create(&deployment.sql, name, &outboxes).await?;
+    }
+    for outbox in outboxes.iter() {
+        if outbox.scope(&deployment.sql, &state.publication).await?
+            != outbox.scope(&deployment.sql, name).await?
+        {
+            return Err(Error::Failed(format!(
+                "publications {} and {name} filter the rows of {} differently; give {name} the same filter, and try again",
+                state.publication, outbox.name
+            )));
+        }
+    }
+    let fingerprint = ensure_complete(deployment, name).await?;
+    let at = super::temporary_slot(deployment, &mut deployment.replication().await?).await?.consistent_point;
+    let next = NextPublication { name: name.clone(), at, fingerprint };
+    deployment
+        .sql
+        .execute("UPDATE outboxd.pipeline SET next_publication = $2 WHERE name = $1", &[name, &Json(&next)])
+        .await?;
+    Ok(next)
+}

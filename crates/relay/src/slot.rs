@@ -1,0 +1,112 @@
+//! Replication slots, and whether ours still continues the stored position.
+
+use outboxd_checkpoint::{State, read_lsn};
+use outboxd_decoder::{Lsn, System};
+use tokio_postgres::Client;
+use tokio_postgres::types::Type;
+
+use crate::{Error, Gap, Result};
+
+#[derive(Debug, Clone)]
+pub struct Slot {
+    /// A pgoutput slot of this database. Slot names are shared by the whole cluster.
+    pub usable_here: bool,
+    pub active_pid: Option<i32>,
+    /// `None` while the slot is being created.
+    pub confirmed: Option<Lsn>,
+    /// The oldest log that it holds.
+    pub restart: Option<Lsn>,
+    /// Why Postgres has invalidated it.
+    pub lost: Option<String>,
+    /// Bytes of log that can still be written before it is invalidated; `None` without a limit.
+    pub margin: Option<i64>,
+    pub failover: bool,
+}
+
+impl Slot {
+    pub async fn find(sql: &Client, name: &str) -> Result<Option<Self>> {
+        // The JSON form serves for columns that older versions lack.
+        let query = "SELECT coalesce(database = current_database() AND plugin = 'pgoutput', false), active_pid,
+                confirmed_flush_lsn, restart_lsn,
+                coalesce(to_jsonb(s) ->> 'invalidation_reason', CASE wal_status WHEN 'lost' THEN 'wal_removed' END),
+                safe_wal_size, coalesce(to_jsonb(s) ->> 'failover' = 'true', false)
+            FROM pg_replication_slots s WHERE slot_name = $1";
+        let Some(row) = sql.query_typed_opt(query, &[(&name, Type::TEXT)]).await? else { return Ok(None) };
+        Ok(Some(Self {
+            usable_here: row.try_get(0)?,
+            active_pid: row.try_get(1)?,
+            confirmed: read_lsn(&row, "confirmed_flush_lsn")?,
+            restart: read_lsn(&row, "restart_lsn")?,
+            lost: row.try_get(4)?,
+            margin: row.try_get(5)?,
+            failover: row.try_get(6)?,
+        }))
+    }
+}
+
+/// Does nothing if there is no such slot, and fails if it is in use.
+pub async fn drop(sql: &Client, name: &str) -> Result<()> {
+    let drop = "SELECT pg_drop_replication_slot(slot_name) FROM pg_replication_slots
+        WHERE slot_name = $1 AND database = current_database()";
+    sql.execute(drop, &[&name]).await?;
+    Ok(())
+}
+
+/// Checks that streaming from the stored position misses nothing. Postgres checks none of this, and
+/// would skip ahead silently.
+///
+/// Read `slot` first, then `state`, then `system`: a running leader only moves each of them forward.
+pub fn ensure_continuous(slot: Option<&Slot>, state: &State, system: &System) -> Result<(), Gap> {
+    let (name, stored) = (&state.slot, state.progress.position.lsn);
+    let gap = |reason: String| Err(Gap { reason, failover: false });
+    if let Some(reason) = &state.gap {
+        return gap(reason.clone());
+    }
+    if system.id != state.system_id {
+        return gap(format!(
+            "this is another Postgres cluster (system id {}, not {}), as after a restore from a dump or a major upgrade",
+            system.id, state.system_id
+        ));
+    }
+    let timeline = system.history.current();
+    if system.history.shared_until(state.timeline).is_none_or(|until| stored > until) {
+        return gap(format!(
+            "timeline {timeline} does not continue from {stored} on timeline {}",
+            state.timeline
+        ));
+    }
+    let reason = match slot {
+        None => format!("replication slot {name} does not exist"),
+        Some(Slot { usable_here: false, .. }) => {
+            format!("replication slot {name} belongs to another database or plug-in")
+        }
+        Some(Slot { lost: Some(why), .. }) => {
+            format!("Postgres has invalidated replication slot {name} ({why})")
+        }
+        Some(Slot { confirmed: Some(confirmed), .. }) if *confirmed > stored => format!(
+            "replication slot {name} stands at {confirmed}, past the stored position {stored}: \
+             it was recreated, advanced or read by another program"
+        ),
+        Some(_) => return Ok(()),
+    };
+    match timeline == state.timeline {
+        true => gap(reason),
+        false => {
+            Err(Gap { reason: format!("after a failover to timeline {timeline}, {reason}"), failover: true })
+        }
+    }
+}
+
+/// As a synchronous standby, the relay would make the application's commits wait for Kafka.
+pub async fn ensure_asynchronous(sql: &Client, application_name: &str) -> Result<()> {
+    let row = sql.query_typed_one("SELECT current_setting('synchronous_standby_names')", &[]).await?;
+    let names: &str = row.try_get(0)?;
+    let matches = |name: &str| name == "*" || name.eq_ignore_ascii_case(application_name);
+    if names.split([',', '(', ')', '"', ' ']).any(matches) {
+        return Err(Error::Config(format!(
+            "synchronous_standby_names = '{names}' would make the relay a synchronous standby, and commits would \
+             wait for it; list the real standbys by name"
+        )));
+    }
+    Ok(())
+}
