@@ -62,6 +62,13 @@ pub struct Question {
     pub example: String,
 }
 
+impl Question {
+    /// The question for a terminal, where the answer needs no shell quoting.
+    pub fn prompt(&self) -> String {
+        crate::printable(&format!("{} (for example: {})", self.text, self.example))
+    }
+}
+
 impl fmt::Display for Question {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let (text, example) = (crate::printable(&self.text), crate::printable(&self.example));

@@ -20,7 +20,7 @@ pub use answers::{Answers, Flag, Question};
 pub use debezium::{Connector, Finding, Slot, Surroundings, Verdict};
 pub use draft::{Draft, Section, Value};
 pub use guess::guess;
-pub use plan::{PASSWORD_FILE, Plan, plan};
+pub use plan::{Plan, password_file, plan};
 pub use preview::Preview;
 pub use table::{Column, Table};
 

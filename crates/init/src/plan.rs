@@ -1,19 +1,21 @@
 //! Works out what `init` is to write, changing nothing.
 
-use std::{env, path::Path, sync::LazyLock};
+use std::{
+    env,
+    path::{Path, PathBuf},
+    sync::LazyLock,
+};
 
 use outboxd_config::{Config, Source};
 use outboxd_connect::{Database, Sql};
 use regex::Regex;
-use secrecy::{ExposeSecret, SecretString};
+use secrecy::SecretString;
 
 use crate::{
     Answers, Connector, Draft, Error, Finding, Flag, Preview, Section, Table, Value, answers,
     debezium::Secrets, guess, survey,
 };
 
-/// Lies beside the configuration, which can then be shared.
-pub const PASSWORD_FILE: &str = "outboxd.password";
 const URL: &str = "DATABASE_URL";
 const BROKERS: &str = "KAFKA_BROKERS";
 
@@ -22,7 +24,7 @@ pub struct Plan {
     /// The draft as `run` will read it.
     pub config: Config,
     pub sql: Sql,
-    /// For [`PASSWORD_FILE`].
+    /// For the [`password_file`].
     pub password: Option<SecretString>,
     /// The database has no outbox, and the draft is for the standard table.
     pub needs_table: bool,
@@ -32,10 +34,16 @@ pub struct Plan {
     pub unset: Vec<String>,
 }
 
-pub async fn plan(mut connector: Option<Connector>, answers: &Answers) -> Result<Plan, Error> {
+/// Where a password from the command line goes, so that the configuration can be shared.
+pub fn password_file(config: &Path) -> PathBuf {
+    config.with_added_extension("password")
+}
+
+/// `path` is where the file will be written.
+pub async fn plan(mut connector: Option<Connector>, answers: &Answers, path: &Path) -> Result<Plan, Error> {
     let (mut draft, secrets) =
         connector.as_ref().map(|it| (it.draft.clone(), it.secrets.clone())).unwrap_or_default();
-    let password = servers(&mut draft, answers)?;
+    let password = servers(&mut draft, answers, path)?;
     let database = match answers.get(&Flag::Postgres) {
         Some(url) => Database::parse(url)?,
         None => database(&draft, &secrets)?,
@@ -95,7 +103,7 @@ pub async fn plan(mut connector: Option<Connector>, answers: &Answers) -> Result
 }
 
 /// A flag comes first, then the connector, then the environment. Gives a password taken out of the flag.
-fn servers(draft: &mut Draft, answers: &Answers) -> Result<Option<SecretString>, Error> {
+fn servers(draft: &mut Draft, answers: &Answers, path: &Path) -> Result<Option<SecretString>, Error> {
     match answers.get(&Flag::Kafka) {
         Some(brokers) => draft.kafka.set("brokers", Value::text(brokers), ""),
         None if draft.kafka.has("brokers") => {}
@@ -121,10 +129,14 @@ fn servers(draft: &mut Draft, answers: &Answers) -> Result<Option<SecretString>,
             "the password cannot be kept out of the file; pass the URL in {URL} instead"
         )));
     }
-    if password.is_some() {
-        draft.postgres.set("password_file", Value::text(PASSWORD_FILE), "keep it out of version control");
+    if let (Some(_), Some(name)) = (&password, password_file(path).file_name()) {
+        draft.postgres.set(
+            "password_file",
+            Value::text(name.to_string_lossy()),
+            "keep it out of version control",
+        );
     }
-    Ok(password.filter(|password| !password.expose_secret().is_empty()))
+    Ok(password)
 }
 
 fn without_password(conninfo: &str) -> String {
@@ -199,7 +211,7 @@ fn standard(schema: &str, answers: &Answers) -> Section {
         ("key", "{aggregate_id}", "events that share it stay in order"),
         ("headers_from", "headers", "each member becomes a header"),
         ("pending", "published_at IS NULL", "the existing rows that the first start publishes"),
-        ("order_by", "created_at, ctid", ""),
+        ("order_by", "created_at", ""),
     ] {
         section.set(key, Value::text(text), comment);
     }

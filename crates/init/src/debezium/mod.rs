@@ -155,12 +155,15 @@ impl Connector {
                 "plugin.name",
                 "only a pgoutput slot can be adopted; give --pending false, and start outboxd before stopping the connector",
             ),
-            _ => {
-                let detail = format!("this database has no pgoutput slot {} to adopt, so outboxd makes its own", self.slot);
-                settings.note("slot.name", Verdict::WithoutEffect, detail);
-                settings.note("publication.name", Verdict::WithoutEffect, "outboxd makes its own, of the outbox's inserts");
-                self.draft.postgres.suggest("slot", Value::text(&self.slot), "not found in this database");
-                self.draft.postgres.suggest("publication", Value::text(&self.publication), "");
+            Some(_) => settings.note("slot.name", Verdict::WithoutEffect, "outboxd makes a slot of its own"),
+            None => {
+                let detail = format!("this database has no slot {} to adopt, so the first start makes one", self.slot);
+                settings.note("slot.name", Verdict::Translated, detail);
+                for (key, name) in [("slot", &self.slot), ("publication", &self.publication)] {
+                    if settings.connector.contains_key(&format!("{key}.name")) {
+                        self.draft.postgres.set(key, Value::text(name), "");
+                    }
+                }
             }
         }
         let partial = ["snapshot.select.statement.overrides", "snapshot.include.collection.list"];

@@ -236,13 +236,11 @@ impl Guess<'_> {
         let is_integer = |column: &&Column| column.kind() == Kind::Integer;
         let counter = table.find(&["sequencenumber", "sequence", "seq", "offset"]).filter(is_integer);
         let counter = counter.or(table.find(IDS).filter(is_integer));
-        // Rows of one transaction share their time, and ctid is the next best sign of which came first.
-        let tiebreak = counter.map_or("ctid", |column| &column.sql);
-        let order = match table.find(&["aggregateversion"]).or(table.find(CREATED)) {
-            Some(column) => format!("{}, {tiebreak}", column.sql),
-            None => tiebreak.into(),
-        };
-        self.template("order_by", order, "the order of pending rows; later ones go in commit order");
+        let order = table.find(&["aggregateversion"]).or(table.find(CREATED)).into_iter().chain(counter);
+        let order: Vec<_> = order.map(|column| column.sql.as_str()).collect();
+        if !order.is_empty() {
+            self.template("order_by", order.join(", "), "for pending rows; later ones go in commit order");
+        }
     }
 
     fn delay(&mut self) {
