@@ -3,6 +3,7 @@
 
 kafka_version=4.4.0
 debezium_version=3.7.1.Final
+cloudevents_version=4.0.1
 broker_jars=kafka-$kafka_version
 
 # from_maven DIR GROUP:ARTIFACT:VERSION...: the artifacts, their dependencies and a logger.
@@ -112,6 +113,15 @@ kafka_tool_exec() {
   cached "kafka-tools-$kafka_version" from_maven \
     "org.apache.kafka:kafka-tools:$kafka_version" "org.apache.kafka:kafka_2.13:$kafka_version"
   OUTBOXD_FULL_SPEED='' java_exec "kafka-tools-$kafka_version" "$@"
+}
+
+# cloudevent_exec BROKERS TOPIC: Kafka's console consumer, with the CloudEvents SDK's deserializer.
+cloudevent_exec() {
+  cached "cloudevents-$cloudevents_version" from_maven "org.apache.kafka:kafka-clients:$kafka_version" \
+    "org.apache.kafka:kafka-tools:$kafka_version" "io.cloudevents:cloudevents-kafka:$cloudevents_version"
+  java_exec "cloudevents-$cloudevents_version" org.apache.kafka.tools.consumer.ConsoleConsumer \
+    --bootstrap-server "$1" --topic "$2" --from-beginning --max-messages 1 \
+    --formatter-property value.deserializer=io.cloudevents.kafka.CloudEventDeserializer
 }
 
 debezium_install() {

@@ -3,4 +3,7 @@
 mod client;
 mod connect;
 mod harness;
+mod init;
+mod shapes;
 mod smoke;
+mod wire;

@@ -1,5 +1,6 @@
 //! The command line. Each command has a module with its `Args` and an `execute`.
 
+mod init;
 mod publication;
 mod run;
 
@@ -30,6 +31,8 @@ const EXIT_CODES: &str = "Exit codes: 0 fine, 1 failed or found faults, 2 bad us
 
 #[derive(Subcommand)]
 enum Command {
+    /// Write outboxd.toml for an existing table or a Debezium connector, or create the standard table
+    Init(Box<init::Args>),
     /// Set up on the first start, publish what is pending, then stream
     Run,
     /// Manage the publication that the relay reads
@@ -41,6 +44,7 @@ impl Cli {
     pub(crate) async fn execute(self) -> anyhow::Result<ExitCode> {
         let file = &self.file;
         match self.command {
+            Command::Init(args) => init::execute(file, *args).await,
             Command::Run => run::execute(file).await,
             Command::Publication(command) => publication::execute(file, command).await,
         }

@@ -1,0 +1,217 @@
+mod script;
+
+use std::fs::{self, OpenOptions};
+use std::io::{self, IsTerminal, Write};
+use std::os::unix::fs::OpenOptionsExt;
+use std::path::{Path, PathBuf};
+use std::process::ExitCode;
+use std::sync::Arc;
+
+use anyhow::Context;
+use outboxd_config::read_text;
+use outboxd_init::{Answers, Connector, Flag, Plan, Question, STANDARD_TABLE};
+use outboxd_relay::{Deployment, Error};
+use secrecy::ExposeSecret;
+
+use super::ConfigFile;
+use crate::terminal;
+
+#[derive(clap::Args)]
+pub(super) struct Args {
+    /// The database [default: the connector's, or else $DATABASE_URL]
+    #[arg(long, value_name = "URL")]
+    postgres: Option<String>,
+    /// The brokers [default: the connector's, or else $KAFKA_BROKERS]
+    #[arg(long, value_name = "HOSTS")]
+    kafka: Option<String>,
+    /// The outbox table [default: the one that looks like it, or else a new standard table]
+    #[arg(long)]
+    table: Option<String>,
+    /// Translate a Debezium connector, as JSON or .properties
+    #[arg(long, value_name = "FILE")]
+    from_debezium: Option<PathBuf>,
+    /// The Kafka Connect worker's properties, for converters, brokers and security set there
+    #[arg(long, value_name = "FILE", requires = "from_debezium")]
+    worker: Option<PathBuf>,
+    /// Change nothing, and print the SQL that a DBA can run in advance
+    #[arg(long, conflicts_with_all = ["force", "json"])]
+    print_sql: bool,
+    /// Replace an existing configuration file
+    #[arg(long, alias = "yes")]
+    force: bool,
+    /// Print the result as JSON
+    #[arg(long)]
+    json: bool,
+    #[command(flatten, next_help_heading = "In place of a guess")]
+    guesses: Guesses,
+}
+
+#[derive(clap::Args)]
+struct Guesses {
+    /// The topic: a name, or a template such as '{event_type}'
+    #[arg(long, value_name = "TEMPLATE")]
+    topic: Option<String>,
+    /// The record's key, or none
+    #[arg(long, value_name = "TEMPLATE")]
+    key: Option<String>,
+    /// The record's value
+    #[arg(long, value_name = "TEMPLATE")]
+    value: Option<String>,
+    /// The event's identity
+    #[arg(long, value_name = "TEMPLATE")]
+    id: Option<String>,
+    /// Send only these rows, or none for no filter
+    #[arg(long, value_name = "COLUMN=A|B")]
+    filter: Option<String>,
+    /// How the old producer placed keys: murmur2 (Java), crc32 (librdkafka) or fnv1a (Sarama)
+    #[arg(long, value_name = "NAME")]
+    partitioner: Option<String>,
+    /// The existing rows that the first start publishes: a condition, true or false
+    #[arg(long, value_name = "SQL")]
+    pending: Option<String>,
+    /// Their order
+    #[arg(long, value_name = "SQL")]
+    order_by: Option<String>,
+    /// What becomes of a sent row: keep, delete, or assignments such as "state = 'sent'"
+    #[arg(long, value_name = "ACTION")]
+    after_publish: Option<String>,
+    /// Send each row when it commits, even though a column asks for later
+    #[arg(long, value_name = "yes", value_parser = ["yes"], num_args = 0..=1, default_missing_value = "yes")]
+    ignore_delay: Option<String>,
+}
+
+impl Args {
+    fn answers(&self) -> Answers {
+        let guesses = &self.guesses;
+        let given = [
+            (Flag::Postgres, &self.postgres),
+            (Flag::Kafka, &self.kafka),
+            (Flag::Table, &self.table),
+            (Flag::Topic, &guesses.topic),
+            (Flag::Key, &guesses.key),
+            (Flag::Value, &guesses.value),
+            (Flag::Id, &guesses.id),
+            (Flag::Filter, &guesses.filter),
+            (Flag::Partitioner, &guesses.partitioner),
+            (Flag::Pending, &guesses.pending),
+            (Flag::OrderBy, &guesses.order_by),
+            (Flag::AfterPublish, &guesses.after_publish),
+            (Flag::IgnoreDelay, &guesses.ignore_delay),
+        ];
+        given.into_iter().filter_map(|(flag, answer)| Some((flag, answer.clone()?))).collect()
+    }
+}
+
+pub(super) async fn execute(file: &ConfigFile, args: Args) -> anyhow::Result<ExitCode> {
+    let path = file.path.as_path();
+    if args.print_sql && path.exists() && args.from_debezium.is_none() && args.answers().is_empty() {
+        terminal::print(script::script(&file.connect().await?, false).await?)?;
+        return Ok(ExitCode::SUCCESS);
+    }
+    if path.exists() && !args.force && !args.print_sql {
+        if !io::stdin().is_terminal() {
+            return Err(usage(format!(
+                "{} exists; pass --force to replace it, or --config for another file",
+                path.display()
+            )));
+        }
+        terminal::confirm(&format!("Replace {}?", path.display()), false)?;
+    }
+    let plan = plan(&args, path).await?;
+    if args.print_sql {
+        let mut config = plan.config;
+        // The password file is not written.
+        config.postgres.database = plan.sql.server().clone();
+        terminal::print(
+            script::script(&Deployment::connect(Arc::new(config)).await?, plan.needs_table).await?,
+        )?;
+        return Ok(ExitCode::SUCCESS);
+    }
+    write(&plan, path).await?;
+    if args.json {
+        terminal::print_json(&serde_json::json!({
+            "file": path.display().to_string(),
+            "created_table": plan.needs_table,
+            "settings": plan.findings,
+            "unset_variables": plan.unset,
+        }))?;
+    } else {
+        report(&plan, path)?;
+    }
+    Ok(ExitCode::SUCCESS)
+}
+
+fn usage(message: impl ToString) -> anyhow::Error {
+    Error::Config(message.to_string()).into()
+}
+
+/// Plans again after each answer, since one may settle or raise other questions.
+async fn plan(args: &Args, path: &Path) -> anyhow::Result<Plan> {
+    let read = |path: &Option<PathBuf>| path.as_deref().map(read_text).transpose().map_err(usage);
+    let (connector, worker) = (read(&args.from_debezium)?, read(&args.worker)?);
+    let mut answers = args.answers();
+    loop {
+        let attempt = async {
+            let connector = connector.as_deref().map(|text| Connector::parse(text, worker.as_deref()));
+            outboxd_init::plan(connector.transpose()?, &answers, path).await
+        };
+        match attempt.await {
+            Ok(plan) => return Ok(plan),
+            Err(outboxd_init::Error::Unclear(questions)) if io::stdin().is_terminal() => {
+                answers.insert(questions[0].flag, ask(&questions[0])?);
+            }
+            Err(outboxd_init::Error::Connect(error)) => return Err(Error::from(error).into()),
+            Err(error @ outboxd_init::Error::Sql(_)) => return Err(error.into()),
+            Err(error) => return Err(usage(error)),
+        }
+    }
+}
+
+fn ask(question: &Question) -> anyhow::Result<String> {
+    eprint!("{}\n{}: ", question.prompt(), question.flag);
+    let mut answer = String::new();
+    io::stdin().read_line(&mut answer)?;
+    let answer = answer.trim();
+    let declined =
+        answer.is_empty() || (question.flag == Flag::IgnoreDelay && !matches!(answer, "y" | "yes"));
+    anyhow::ensure!(!declined, "cancelled; nothing was changed");
+    Ok(answer.into())
+}
+
+/// The table is committed last, so that it is not left behind if the files cannot be written.
+async fn write(plan: &Plan, path: &Path) -> anyhow::Result<()> {
+    let execute = async |sql: &str| {
+        let failed = |error| {
+            Error::from(error).context("cannot create the standard table (see `outboxd init --print-sql`)")
+        };
+        if plan.needs_table { plan.sql.batch_execute(sql).await.map_err(failed) } else { Ok(()) }
+    };
+    execute(&format!("BEGIN; {STANDARD_TABLE}")).await?;
+    if let Some(password) = &plan.password {
+        let path = outboxd_init::password_file(path);
+        // Removed first, since the mode applies only to a new file.
+        fs::remove_file(&path).ok();
+        let file = OpenOptions::new().write(true).create_new(true).mode(0o600).open(&path);
+        let written = file.and_then(|mut file| file.write_all(password.expose_secret().as_bytes()));
+        written.with_context(|| format!("cannot write {}", path.display()))?;
+    }
+    fs::write(path, plan.draft.to_string()).with_context(|| format!("cannot write {}", path.display()))?;
+    Ok(execute("COMMIT").await?)
+}
+
+fn report(plan: &Plan, path: &Path) -> io::Result<()> {
+    if !plan.findings.is_empty() {
+        plan.findings.iter().try_for_each(terminal::print)?;
+        terminal::print("")?;
+    }
+    if plan.needs_table {
+        terminal::print("Created table outbox.")?;
+    }
+    terminal::print(format!("Wrote {}:\n\n{}", path.display(), plan.draft))?;
+    plan.previews.iter().try_for_each(terminal::print)?;
+    if !plan.unset.is_empty() {
+        terminal::print(format!("Set these environment variables: {}.", plan.unset.join(", ")))?;
+    }
+    let old = if plan.needs_table { "" } else { " stop the old relay," };
+    terminal::print(format!("Next: read the file, run `outboxd check`,{old} then `outboxd run`."))
+}

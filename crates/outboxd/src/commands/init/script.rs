@@ -1,0 +1,70 @@
+//! Everything that needs more rights than the relay's own, as one SQL script.
+
+use outboxd_checkpoint::migrations;
+use outboxd_config::{AfterPublish, Source};
+use outboxd_connect::quote_ident;
+use outboxd_init::STANDARD_TABLE;
+use outboxd_relay::catalog::Table;
+use outboxd_relay::setup::{checks, planned_publication, publication};
+use outboxd_relay::{Deployment, Result};
+
+/// Leaves out what exists already. The relay's role is the one that `deployment` is connected as.
+pub(super) async fn script(deployment: &Deployment, needs_table: bool) -> Result<String> {
+    let sql = &deployment.sql;
+    let facts =
+        "SELECT quote_ident(rolname), rolsuper OR rolreplication, to_regnamespace('outboxd') IS NOT NULL
+                 FROM pg_roles WHERE rolname = current_user";
+    let facts = sql.query_one(facts, &[]).await?;
+    let (role, replicates, has_schema): (&str, bool, bool) =
+        (facts.try_get(0)?, facts.try_get(1)?, facts.try_get(2)?);
+
+    let mut steps = vec![
+        "-- Run as a superuser in the outbox's database. The first start then only creates the slots."
+            .to_owned(),
+    ];
+    if checks::ensure_logical(sql).await.is_err() {
+        steps.push(
+            "-- Takes effect once Postgres is restarted.\nALTER SYSTEM SET wal_level = logical;".into(),
+        );
+    }
+    steps.push("BEGIN;".into());
+    if !replicates {
+        steps.push(format!(
+            "-- On RDS and Aurora, grant rds_replication instead.\nALTER ROLE {role} REPLICATION;"
+        ));
+    }
+    steps.extend(needs_table.then(|| STANDARD_TABLE.trim().into()));
+
+    let mut tables = Vec::new();
+    for outbox in &deployment.config.outboxes {
+        let Source::Table(typed) = &outbox.source else { continue };
+        let table = if needs_table { typed.clone() } else { Table::describe(sql, typed).await?.name };
+        let schema: String =
+            sql.query_one_scalar("SELECT quote_ident((parse_ident($1))[1])", &[&table]).await?;
+        // Deleting locks its rows first, which takes UPDATE.
+        let rights = match (&outbox.after_publish, &outbox.prune) {
+            (AfterPublish::Keep, None) => "SELECT",
+            (AfterPublish::Set(_), None) => "SELECT, UPDATE",
+            _ => "SELECT, UPDATE, DELETE",
+        };
+        steps
+            .push(format!("GRANT USAGE ON SCHEMA {schema} TO {role};\nGRANT {rights} ON {table} TO {role};"));
+        tables.push(table);
+    }
+    let name = planned_publication(deployment);
+    if !publication::exists(sql, name).await? {
+        let definition =
+            publication::definition(name, &tables.iter().map(String::as_str).collect::<Vec<_>>());
+        steps.push(format!("{definition};\nALTER PUBLICATION {} OWNER TO {role};", quote_ident(name)));
+    }
+    steps.extend((!has_schema).then(|| format!("CREATE SCHEMA outboxd AUTHORIZATION {role};")));
+    let state = migrations::script(migrations::version(sql).await?);
+    if !state.is_empty() {
+        steps.push(format!(
+            "-- The relay owns its state, so that it can upgrade it.\nSET LOCAL ROLE {role};\n\n{}",
+            state.trim()
+        ));
+    }
+    steps.push("COMMIT;".into());
+    Ok(steps.join("\n\n"))
+}
