@@ -1,6 +1,7 @@
 //! The command line. Each command has a module with its `Args` and an `execute`.
 
 mod init;
+mod manual;
 mod publication;
 mod run;
 
@@ -38,6 +39,9 @@ enum Command {
     /// Manage the publication that the relay reads
     #[command(subcommand)]
     Publication(publication::Command),
+    /// Write the man pages and shell completions
+    #[command(hide = true)]
+    Manual(manual::Args),
 }
 
 impl Cli {
@@ -47,6 +51,7 @@ impl Cli {
             Command::Init(args) => init::execute(file, *args).await,
             Command::Run => run::execute(file).await,
             Command::Publication(command) => publication::execute(file, command).await,
+            Command::Manual(args) => manual::execute(args),
         }
     }
 }
