@@ -6,4 +6,5 @@ mod harness;
 mod init;
 mod shapes;
 mod smoke;
+mod window;
 mod wire;

@@ -37,6 +37,13 @@ pub struct Checkpoint {
     pub sample: Sample,
 }
 
+impl Checkpoint {
+    /// The log had got at least this far by `stored_at`, so later commits lie at or past it.
+    pub fn log_end(&self) -> Lsn {
+        self.sample.lsn.max(self.position.lsn)
+    }
+}
+
 /// Adds the pipeline's current position to its history.
 pub async fn append(sql: &Client, name: &str, sample: Sample) -> Result<(), Error> {
     let insert = "INSERT INTO outboxd.checkpoint (pipeline, system_id, timeline, lsn, ordinal, sample_xmin, sample_lsn)
@@ -61,6 +68,14 @@ pub async fn list(sql: &Client, name: &str) -> Result<Vec<Checkpoint>, Error> {
         })
     };
     sql.query(query, &[&name]).await?.iter().map(checkpoint).collect()
+}
+
+/// Where the pipeline stood in this cluster's log at `time`.
+pub async fn position_at(sql: &Client, name: &str, time: Timestamp) -> Result<Option<Lsn>, Error> {
+    let query = "SELECT c.lsn FROM outboxd.checkpoint c
+        JOIN outboxd.pipeline p ON p.name = c.pipeline AND p.system_id = c.system_id
+        WHERE p.name = $1 AND c.stored_at <= $2 ORDER BY c.seq DESC LIMIT 1";
+    sql.query_opt(query, &[&name, &time]).await?.map_or(Ok(None), |row| read_lsn(&row, "lsn"))
 }
 
 /// Keeps every checkpoint for 10 minutes, then the first of each minute for 2 days, of each hour

@@ -3,23 +3,61 @@
 use std::time::Duration;
 
 use outboxd_checkpoint::history;
-use tokio::time::sleep;
+use tokio::time::{sleep, timeout};
 
+use crate::window::upkeep::Upkeep;
 use crate::{Deployment, Result};
 
 const THINNING_INTERVAL: Duration = Duration::from_secs(300);
+const WINDOW_INTERVAL: Duration = Duration::from_secs(2);
+const OPENING_TIMEOUT: Duration = Duration::from_secs(3);
 
-/// Runs until it is dropped with its session.
-pub(crate) async fn run(deployment: Deployment) {
-    loop {
-        if let Err(error) = thin_history(&deployment).await {
-            tracing::warn!(%error, "cannot thin the checkpoint history");
-        }
-        sleep(THINNING_INTERVAL).await;
+/// Opens the replay window, and returns the work that runs until it is dropped with its session.
+/// Await this before confirming anything to `slot`, so that the first events are in the window.
+pub(crate) async fn prepare(deployment: Deployment, slot: &str) -> impl Future<Output = ()> + use<> {
+    let mut window = Upkeep::new(slot);
+    // The first round tries again, and reports.
+    let _ = timeout(OPENING_TIMEOUT, window.ensure_slot(&deployment)).await;
+    async move {
+        tokio::join!(
+            repeat(&deployment, "keep the replay window", WINDOW_INTERVAL, window),
+            repeat(&deployment, "thin the checkpoint history", THINNING_INTERVAL, Thinning),
+        );
     }
 }
 
-async fn thin_history(deployment: &Deployment) -> Result<()> {
-    history::thin(&deployment.sql, &deployment.name).await?;
-    Ok(())
+trait Chore {
+    fn perform(&mut self, deployment: &Deployment) -> impl Future<Output = Result<()>> + Send;
+}
+
+impl Chore for Upkeep {
+    async fn perform(&mut self, deployment: &Deployment) -> Result<()> {
+        self.tend(deployment).await
+    }
+}
+
+struct Thinning;
+
+impl Chore for Thinning {
+    async fn perform(&mut self, deployment: &Deployment) -> Result<()> {
+        history::thin(&deployment.sql, &deployment.name).await?;
+        Ok(())
+    }
+}
+
+/// Reports a failure once, and not again until it has changed.
+async fn repeat(shared: &Deployment, task: &str, interval: Duration, mut chore: impl Chore) {
+    let (mut replacement, mut reported) = (None, None);
+    loop {
+        if replacement.as_ref().unwrap_or(shared).sql.is_closed() {
+            replacement = shared.duplicate().await.ok();
+        }
+        let failure = chore.perform(replacement.as_ref().unwrap_or(shared)).await.err();
+        let failure = failure.map(|error| error.to_string());
+        if let Some(error) = failure.as_ref().filter(|_| failure != reported) {
+            tracing::warn!(error, "cannot {task}");
+        }
+        reported = failure;
+        sleep(interval).await;
+    }
 }

@@ -30,6 +30,7 @@ mod session;
 pub mod setup;
 pub mod slot;
 mod supervisor;
+pub mod window;
 
 pub use deployment::Deployment;
 pub use error::{Error, Gap, Result};

@@ -142,6 +142,7 @@ impl Session {
 
         let fingerprint = Fingerprint::stored(&state)?;
         let (for_feed, for_chores) = tokio::try_join!(deployment.duplicate(), deployment.duplicate())?;
+        let chores = housekeeping::prepare(for_chores, &state.slot).await;
         let mut feed =
             Feed::new(stream, system.history, start.position, for_feed.sql, &outboxes, fingerprint.clone())?;
         let mut backfill = Backfill::new(&deployment, &outboxes, start.backfill..state.backfill_total);
@@ -167,7 +168,7 @@ impl Session {
         }
         relay.metrics.set_role(Role::Leader);
         memory.has_worked = true;
-        let _chores = AbortOnDropHandle::new(tokio::spawn(housekeeping::run(for_chores)));
+        let _chores = AbortOnDropHandle::new(tokio::spawn(chores));
 
         let publish = async {
             if is_exactly_once {

@@ -1,0 +1,58 @@
+//! The trailing slot that keeps the replay window.
+
+use outboxd_tests::{Fixture, Kafka, Postgres};
+
+fn slot(f: &Fixture, column: &str) -> String {
+    format!("(SELECT {column} FROM pg_replication_slots WHERE slot_name = '{}_replay')", f.name)
+}
+
+#[test]
+fn the_window_moves_on_with_age_never_passes_the_relay_and_can_be_turned_off() {
+    let f = Fixture::new();
+    let mut relay = f.config().set("replay.window", "1s").start();
+    f.write(10);
+    f.db.wait_until(&format!("{} >= '{}'", slot(&f, "confirmed_flush_lsn"), f.db.lsn()));
+    relay.stop();
+    f.wait_until_slot_is_free();
+    assert!(f.db.holds(&format!("{} <= '{}'", slot(&f, "confirmed_flush_lsn"), f.confirmed())));
+
+    let _relay = f.config().set("replay.window", "0").start();
+    f.db.wait_until(&format!("{} IS NULL", slot(&f, "1")));
+}
+
+#[test]
+fn a_dropped_window_is_reported_and_made_again() {
+    let f = Fixture::new();
+    let mut relay = f.config().start();
+    let drop = format!("SELECT pg_drop_replication_slot('{}_replay')", f.name);
+    outboxd_tests::eventually("the slot is dropped", || f.db.try_execute(&drop).is_ok());
+    relay.wait_for_log("the replay window was lost");
+    f.db.wait_until(&format!("{} IS NOT NULL", slot(&f, "1")));
+    f.write(10);
+    f.delivered().exactly_once();
+}
+
+#[test]
+fn the_window_waits_for_a_free_slot_and_keeps_within_its_size() {
+    let f = Fixture::on(Postgres::builder().setting("max_replication_slots", "2").start(), Kafka::shared());
+    f.db.execute("SELECT pg_create_physical_replication_slot('other')");
+    let mut relay = f.config().set("replay.window_size", "4MiB").start();
+    relay.wait_for_log("no replication slot is free");
+    f.write(10);
+    f.delivered().exactly_once();
+
+    f.db.execute("SELECT pg_drop_replication_slot('other')");
+    f.db.wait_until(&format!("{} IS NOT NULL", slot(&f, "1")));
+    for _ in 0..10 {
+        f.db.execute("SELECT pg_logical_emit_message(false, 'noise', repeat('x', 1 << 20)); CHECKPOINT");
+    }
+    f.db.wait_until(&format!("pg_current_wal_lsn() - {} < 6 << 20", slot(&f, "restart_lsn")));
+    assert!(f.db.holds(&format!("pg_current_wal_lsn() - {} > 3 << 20", slot(&f, "confirmed_flush_lsn"))));
+}
+
+#[test]
+fn the_window_fails_over_where_the_relays_slot_does() {
+    let f = Fixture::on(Postgres::builder().version(17).start(), Kafka::shared());
+    let _relay = f.config().start();
+    f.db.wait_until(&slot(&f, "failover"));
+}
