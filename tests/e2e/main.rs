@@ -2,8 +2,11 @@
 
 mod client;
 mod connect;
+mod debezium_cases;
+mod debezium_live;
 mod harness;
 mod init;
+mod narrowing;
 mod shapes;
 mod smoke;
 mod window;

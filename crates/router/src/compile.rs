@@ -203,6 +203,7 @@ impl Compiler<'_> {
         let (fits, step, result) = match filter {
             Filter::OmitNull if self.setting == "headers" => return Ok(value),
             Filter::OmitNull => return Err(self.invalid("cannot use omit_null, which is for headers")),
+            Filter::Text => return Ok(Typed { kind: Kind::Text, ..value }),
             Filter::Default(default) => (true, Step::Default(default.clone()), kind),
             Filter::Base64 => (true, Step::Base64, Kind::Text),
             Filter::Hex => (true, Step::Hex, Kind::Text),
@@ -210,7 +211,7 @@ impl Compiler<'_> {
             Filter::Json => (true, Step::Json(kind), Kind::Encoded),
             Filter::Expand => (kind.can_hold_json(), Step::Expand, Kind::Encoded),
             Filter::Compact => (kind.can_hold_json(), Step::Compact, Kind::Encoded),
-            Filter::Rfc3339 => (kind.can_hold_time(), Step::Rfc3339, Kind::Text),
+            Filter::Rfc3339(decimals) => (kind.can_hold_time(), Step::Rfc3339(*decimals), Kind::Text),
             Filter::EpochDays => (kind.can_hold_time(), Step::Epoch(time::DAY), Kind::Integer),
             Filter::EpochMillis => (kind.can_hold_time(), Step::Epoch(time::MILLISECOND), Kind::Integer),
             Filter::EpochMicros => (kind.can_hold_time(), Step::Epoch(1), Kind::Integer),

@@ -49,6 +49,7 @@ pub(crate) fn write_text(
         Kind::Boolean => write_boolean(value, out),
         Kind::Float => write_double(value, out)?,
         Kind::Bytes => write_base64(value, out)?,
+        Kind::Numeric => write_big_decimal(json::ensure_utf8(value)?, out)?,
         Kind::Array(Kind::Text | Kind::Json) => array::write_json(value, spare, out, |value, out| {
             out.push(b'"');
             for &byte in value {
@@ -97,6 +98,22 @@ fn write_unscaled(value: &[u8], out: &mut Vec<u8>) -> Result<(), Problem> {
         shortest = &shortest[1..];
     }
     write_quoted_base64(shortest, out)
+}
+
+/// Java's `BigDecimal.toString`, which takes an exponent below 0.000001.
+fn write_big_decimal(text: &str, out: &mut Vec<u8>) -> Result<(), Problem> {
+    let tiny =
+        text.split_once("0.").filter(|(sign, _)| matches!(*sign, "" | "-")).and_then(|(sign, fraction)| {
+            // Of a zero, the last digit counts.
+            let zeros = fraction.find(|digit| digit != '0').or(fraction.len().checked_sub(1))?;
+            (zeros >= 6).then_some((sign, zeros + 1, fraction.get(zeros..)?.split_at_checked(1)?))
+        });
+    match tiny {
+        None => write!(out, "{text}"),
+        Some((sign, exponent, (first, ""))) => write!(out, "{sign}{first}E-{exponent}"),
+        Some((sign, exponent, (first, rest))) => write!(out, "{sign}{first}.{rest}E-{exponent}"),
+    }
+    .map_err(|_| NOT_A_DECIMAL)
 }
 
 /// Java's `Double.toString`: always a decimal point, and an exponent outside 0.001 to 10,000,000.

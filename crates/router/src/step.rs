@@ -28,7 +28,7 @@ pub(crate) enum Step {
     Json(Kind),
     Expand,
     Compact,
-    Rfc3339,
+    Rfc3339(u8),
     /// To a whole number of units, each this many microseconds long.
     Epoch(i64),
     Default(String),
@@ -95,7 +95,7 @@ impl Step {
                 _ => json::write_string(input, Astral::Utf8, out)?,
             },
             Self::Compact => json::validate(input).and_then(|()| json::write_compact(input, out))?,
-            Self::Rfc3339 => time::write_rfc3339(time::parse(input)?, out)?,
+            Self::Rfc3339(decimals) => time::write_rfc3339(time::parse(input)?, *decimals, out)?,
             Self::Epoch(unit) => {
                 out.extend_from_slice(
                     itoa::Buffer::new().format(time::parse(input)?.div_euclid(*unit)).as_bytes(),
@@ -128,7 +128,7 @@ fn write_json(kind: Kind, value: &[u8], spare: &mut Vec<u8>, out: &mut Vec<u8>) 
         Kind::Bytes => write_quoted_base64(value, out)?,
         Kind::Timestamp if let Ok(micros) = time::parse(value) => {
             out.push(b'"');
-            time::write_rfc3339(micros, out)?;
+            time::write_rfc3339(micros, 6, out)?;
             out.push(b'"');
         }
         Kind::Array(&kind) => {

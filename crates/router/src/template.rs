@@ -1,6 +1,6 @@
 //! The template language: text with `{column.json.path|filter}` placeholders.
 
-use std::{fmt, str::FromStr};
+use std::{fmt, mem::discriminant, str::FromStr};
 
 /// Bounds the depth of a compiled placeholder.
 const MAX_STEPS: usize = 64;
@@ -33,10 +33,12 @@ pub(crate) enum Filter {
     Base64,
     FromBase64,
     Hex,
+    Text,
     Json,
     Expand,
     Compact,
-    Rfc3339,
+    /// With this many decimals.
+    Rfc3339(u8),
     EpochDays,
     EpochMillis,
     EpochMicros,
@@ -47,14 +49,15 @@ pub(crate) enum Filter {
     ConnectDecimal,
 }
 
-const FILTERS: [(&str, Filter); 14] = [
+const FILTERS: [(&str, Filter); 15] = [
     ("base64", Filter::Base64),
     ("from_base64", Filter::FromBase64),
     ("hex", Filter::Hex),
+    ("text", Filter::Text),
     ("json", Filter::Json),
     ("expand", Filter::Expand),
     ("compact", Filter::Compact),
-    ("rfc3339", Filter::Rfc3339),
+    ("rfc3339", Filter::Rfc3339(6)),
     ("epoch_days", Filter::EpochDays),
     ("epoch_millis", Filter::EpochMillis),
     ("epoch_micros", Filter::EpochMicros),
@@ -66,7 +69,10 @@ const FILTERS: [(&str, Filter); 14] = [
 
 impl Filter {
     pub(crate) fn name(&self) -> &'static str {
-        FILTERS.iter().find(|(_, filter)| filter == self).map_or("default", |(name, _)| name)
+        FILTERS
+            .iter()
+            .find(|(_, filter)| discriminant(filter) == discriminant(self))
+            .map_or("default", |(name, _)| name)
     }
 }
 
@@ -79,6 +85,8 @@ pub enum TemplateError {
     Malformed,
     #[error("unknown filter {0:?}; the filters are {names}", names = Template::filter_names().collect::<Vec<_>>().join(", "))]
     UnknownFilter(String),
+    #[error(r#"the filters with an argument are default("text") and rfc3339(0) to rfc3339(6)"#)]
+    Argument,
     #[error("a placeholder may have {MAX_STEPS} path members and filters at most")]
     TooLong,
     #[error("the pattern is not a valid regular expression: {0}")]
@@ -204,11 +212,16 @@ impl<'t> Parser<'t> {
 
     fn filter(&mut self) -> Result<Filter, TemplateError> {
         let name = self.name()?;
-        if name == "default" {
-            self.expect("(")?;
-            let value = self.name()?;
+        if self.eat("(") {
+            let argument = self.name()?;
             self.expect(")")?;
-            return Ok(Filter::Default(value));
+            return match (name.as_str(), argument.parse()) {
+                ("default", _) => Ok(Filter::Default(argument)),
+                ("rfc3339", Ok(decimals @ 0..=6)) => Ok(Filter::Rfc3339(decimals)),
+                _ => Err(TemplateError::Argument),
+            };
+        } else if name == "default" {
+            return Err(TemplateError::Argument);
         }
         let known = FILTERS.into_iter().find(|(known, _)| *known == name);
         known.map(|(_, filter)| filter).ok_or(TemplateError::UnknownFilter(name))

@@ -24,8 +24,8 @@ pub(crate) fn parse(text: &[u8]) -> Result<i64, Problem> {
     since.as_micros().try_into().map_err(|_| NOT_A_TIME)
 }
 
-/// Writes UTC with six decimals.
-pub(crate) fn write_rfc3339(micros: i64, out: &mut Vec<u8>) -> Result<(), Problem> {
+/// Writes UTC.
+pub(crate) fn write_rfc3339(micros: i64, decimals: u8, out: &mut Vec<u8>) -> Result<(), Problem> {
     let time = EPOCH.checked_add(SignedDuration::from_micros(micros)).map_err(|_| NOT_A_TIME)?;
-    write!(out, "{time:.6}Z").map_err(|_| NOT_A_TIME)
+    write!(out, "{time:.*}Z", decimals.into()).map_err(|_| NOT_A_TIME)
 }

@@ -126,7 +126,7 @@ impl Modes {
     }
 
     /// The filters that bring a column to its Connect type. `asker` is the setting that uses the column.
-    fn map(&self, column: &Column, asker: &str) -> Result<(&'static str, Mapped), Refusal> {
+    fn map(&self, column: &Column, asker: &str) -> Result<(String, Mapped), Refusal> {
         let refuse = |setting: &str| {
             Err((
                 setting.into(),
@@ -138,7 +138,7 @@ impl Modes {
         };
         // Postgres keeps a numeric's scale, which may be negative, in the low 11 bits.
         let negative_scale = column.modifier.is_some_and(|modifier| (modifier - 4) & 0x400 != 0);
-        Ok(match column.kind() {
+        let (filters, mapped) = match column.kind() {
             Kind::Json => ("", Mapped::String),
             Kind::Text if column.is_enum || column.type_oid == UUID || STRINGS.contains(&column.type_oid) => {
                 ("", Mapped::String)
@@ -155,12 +155,15 @@ impl Modes {
                 _ => return refuse("binary.handling.mode"),
             },
             Kind::Numeric => match self.decimal.as_str() {
-                "string" => ("|connect_text", Mapped::String),
+                "string" => ("|text", Mapped::String),
                 "precise" if column.modifier.is_none() => ("|connect_decimal", Mapped::Compound),
                 "precise" if !negative_scale => ("", Mapped::Decimal),
                 _ => return refuse("decimal.handling.mode"),
             },
-            Kind::Timestamp if column.type_oid == TIMESTAMPTZ => ("|rfc3339", Mapped::String),
+            Kind::Timestamp if column.type_oid == TIMESTAMPTZ => {
+                let filter = format!("|rfc3339({})", column.modifier.unwrap_or(6));
+                return Ok((filter, Mapped::String));
+            }
             Kind::Timestamp | Kind::Date if !self.time.starts_with("adaptive") => {
                 return refuse("time.precision.mode");
             }
@@ -171,7 +174,8 @@ impl Modes {
             Kind::Date => ("|epoch_days", Mapped::Number),
             Kind::Array(Kind::Text | Kind::Integer | Kind::Boolean) => ("", Mapped::Compound),
             _ => return refuse(asker),
-        })
+        };
+        Ok((filters.into(), mapped))
     }
 
     /// The filters that give the converter's bytes, leaving any schema aside.
@@ -186,9 +190,8 @@ impl Modes {
             (_, Mapped::Bytes) if converter.passes_bytes => "",
             (Format::Json { .. }, Mapped::Decimal) if converter.numeric_decimals => "|json",
             (Format::Json { .. }, _) => "|connect_json",
-            (Format::SimpleHeader, Mapped::Bytes | Mapped::Compound) | (_, Mapped::Primitive) => {
-                "|connect_text"
-            }
+            (Format::SimpleHeader, Mapped::Bytes | Mapped::Compound)
+            | (_, Mapped::Primitive | Mapped::Decimal) => "|connect_text",
             (_, Mapped::Compound) => return Err(debug_form(converter)),
             _ => "",
         };
@@ -217,7 +220,7 @@ impl Modes {
     }
 
     /// The filters that give a column as text, before any converter.
-    pub(super) fn as_string(&self, column: &Column) -> Option<&'static str> {
+    pub(super) fn as_string(&self, column: &Column) -> Option<String> {
         self.map(column, "").ok().filter(|(_, mapped)| *mapped == Mapped::String).map(|(filters, _)| filters)
     }
 

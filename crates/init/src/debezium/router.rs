@@ -153,6 +153,7 @@ impl EventRouter {
         let payload = find(&self.payload)?;
         let as_string = self.modes.as_string(payload);
         let expanded = as_string
+            .as_ref()
             .filter(|_| self.expand)
             .map(|filters| payload.placeholder(&format!("{filters}|expand")));
         let value = match expanded {
@@ -169,7 +170,7 @@ impl EventRouter {
         if self.tombstones {
             section.set(
                 "tombstone_if_empty",
-                Value::text(payload.placeholder(as_string.unwrap_or_default())),
+                Value::text(payload.placeholder(&as_string.unwrap_or_default())),
                 "",
             );
         }

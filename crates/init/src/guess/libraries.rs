@@ -46,7 +46,7 @@ impl Guess<'_> {
             .filter(|table| table.has_all(&["destination", "published", "messagepartition"]))?;
         let (payload, headers) = (table.find(&["payload"])?, table.find(&["headers"])?);
         let envelope = [
-            ("payload", Value::text(payload.placeholder("|connect_json"))),
+            ("payload", Value::text(payload.placeholder("|text"))),
             ("headers", Value::text(headers.placeholder("|expand"))),
         ];
         self.set("value", Value::table(envelope), "the envelope that Eventuate's consumers expect");
