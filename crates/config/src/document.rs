@@ -21,7 +21,11 @@ impl Document<'_> {
     pub(crate) fn read<T>(&self, read: fn(Entry<'_>) -> Result<T, Error>) -> Result<T, Error> {
         let table = DeTable::parse(self.text).map_err(|error| {
             let at = error.span().map(|span| span.start);
-            let found = at.and_then(|at| self.text.get(at..)?.chars().next()).filter(|it| !it.is_ascii());
+            let line = at.and_then(|at| self.text.lines().nth(self.line(at) - 1));
+            // Word processors and web pages put these in place of spaces and quotes.
+            let found = line.and_then(|line| {
+                line.matches(['\u{a0}', '\u{200b}', '‘', '’', '“', '”']).flat_map(str::chars).next()
+            });
             let hint =
                 found.map(|it| format!(" (found U+{:04X}; use plain quotes and spaces)", u32::from(it)));
             self.error(at, format!("invalid TOML: {}{}", error.message(), hint.unwrap_or_default()))
@@ -35,8 +39,11 @@ impl Document<'_> {
     }
 
     fn error(&self, at: Option<usize>, message: String) -> Error {
-        let line = at.map(|at| self.text.bytes().take(at).filter(|&byte| byte == b'\n').count() + 1);
-        Error { file: self.origin.into(), line, message }
+        Error { file: self.origin.into(), line: at.map(|at| self.line(at)), message }
+    }
+
+    fn line(&self, at: usize) -> usize {
+        self.text.bytes().take(at).filter(|&byte| byte == b'\n').count() + 1
     }
 
     /// One pass, so that nothing inside a variable's value is expanded again.

@@ -135,6 +135,7 @@ fn settings_that_would_change_records_are_refused_by_name() {
         "column.mask.with.8.chars=public.outbox.payload",
         "column.include.list=public.outbox.(id|payload)",
         "converters=custom",
+        "slot.drop.on.stop=true",
         "skipped.operations=c,u",
         "producer.override.partitioner.class=com.shop.ByRegion",
         "transforms.outbox.route.topic.regex=(?<routedByValue>(?!x).*)",

@@ -50,14 +50,14 @@ impl Connector {
         let mut settings =
             Settings::new(settings::parse(connector, "connector")?, worker.unwrap_or_default());
         let class = settings.take_or("connector.class", "");
-        if !class.trim_end_matches("Connector").ends_with("Postgres")
-            || settings.connector.contains_key("apiVersion")
-        {
-            return Err(Error::Unfit(
-                "the file's connector.class is not io.debezium.connector.postgresql.PostgresConnector; \
-                 give the JSON from GET /connectors/NAME/config, or a .properties file"
-                    .into(),
-            ));
+        if !class.trim_end_matches("Connector").ends_with("Postgres") {
+            return Err(Error::Unfit(if class.is_empty() {
+                "the connector file has no connector.class; give the JSON from GET /connectors/NAME, or a .properties file".into()
+            } else {
+                format!(
+                    "connector.class is {class:.80?}, not io.debezium.connector.postgresql.PostgresConnector"
+                )
+            }));
         }
         let (router_name, decodes_messages) = transforms(&mut settings);
         let Some(router_name) = router_name else {
@@ -138,26 +138,37 @@ impl Connector {
     /// Adopts the slot, or else says whether existing rows are to be sent.
     fn starting_point(&mut self, database: &Surroundings, user_decides: bool) -> Option<bool> {
         const MODE: &str = "snapshot.mode";
+        const DROP: &str = "slot.drop.on.stop";
         let settings = &mut self.settings;
         let mode = settings.take_or(MODE, "initial").to_lowercase();
+        let dropped_on_stop = settings.take_flag(DROP);
         match &database.slot {
-            Some(slot) if slot.plugin == "pgoutput" => {
+            Some(slot) if slot.plugin == "pgoutput" && !dropped_on_stop => {
                 if !database.publication_exists {
-                    settings.refuse("publication.name", "the slot exists but this publication does not, so it cannot be read");
+                    settings.refuse(
+                        "publication.name",
+                        "the slot exists but this publication does not, so it cannot be read",
+                    );
                 }
                 let comment = "adopted: stop the connector before `outboxd run`";
                 self.draft.postgres.set("slot", Value::text(&self.slot), comment);
                 self.draft.postgres.set("publication", Value::text(&self.publication), "");
-                settings.note(MODE, Verdict::WithoutEffect, "the slot is adopted, so existing rows count as sent");
+                settings.note(
+                    MODE,
+                    Verdict::WithoutEffect,
+                    "the slot is adopted, so existing rows count as sent",
+                );
                 return None;
             }
             Some(_) if !user_decides => settings.refuse(
-                "plugin.name",
-                "only a pgoutput slot can be adopted; give --pending false, and start outboxd before stopping the connector",
+                if dropped_on_stop { DROP } else { "plugin.name" },
+                "only a pgoutput slot that outlives the connector can be adopted; \
+                 give --pending false, and start outboxd before stopping the connector",
             ),
             Some(_) => settings.note("slot.name", Verdict::WithoutEffect, "outboxd makes a slot of its own"),
             None => {
-                let detail = format!("this database has no slot {} to adopt, so the first start makes one", self.slot);
+                let detail =
+                    format!("this database has no slot {} to adopt, so the first start makes one", self.slot);
                 settings.note("slot.name", Verdict::Translated, detail);
                 for (key, name) in [("slot", &self.slot), ("publication", &self.publication)] {
                     if settings.connector.contains_key(&format!("{key}.name")) {

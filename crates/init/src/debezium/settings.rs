@@ -40,7 +40,8 @@ pub(super) type Properties = BTreeMap<String, String>;
 /// Reads the REST body with `name` and `config`, a bare JSON map, or Java properties.
 pub(super) fn parse(text: &str, what: &str) -> Result<Properties, Error> {
     let unfit = |problem: String| Error::Unfit(format!("the {what} file {problem}"));
-    if !text.trim_start().starts_with(['{', '[']) {
+    // No property starts so, and JSON with a comment or a code fence above it gets JSON's error.
+    if !text.trim_start().starts_with(['{', '[', '/', '`']) {
         // Like Kafka Connect, this takes the bytes as Latin-1.
         let properties = java_properties::read(text.as_bytes()).map_err(|error| {
             unfit(format!("is not a valid .properties file at line {}", error.line_number().unwrap_or(1)))
