@@ -2,7 +2,7 @@
 
 use std::{fs, os::unix::fs::PermissionsExt};
 
-use outboxd_tests::{Fixture, Postgres, Process};
+use outboxd_tests::{Config, Fixture, Kafka, Postgres, Process};
 
 /// The file that `init` wrote.
 pub(crate) fn written(f: &Fixture) -> String {
@@ -82,7 +82,7 @@ fn mistakes_are_named_and_nothing_is_written() {
 
 #[test]
 fn a_password_stays_out_of_the_file_and_still_logs_in() {
-    let f = Fixture::on(Postgres::start(), outboxd_tests::Kafka::shared());
+    let f = Fixture::on(Postgres::start(), Kafka::shared());
     f.postgres.hba("host all all 127.0.0.1/32 scram-sha-256");
     f.db.execute("CREATE ROLE relay LOGIN SUPERUSER PASSWORD 'hunter2@/'");
     let output = f.outboxd(&["init", "--postgres", &f.db.url_as("relay:hunter2%40%2F")]).success();
@@ -90,6 +90,36 @@ fn a_password_stays_out_of_the_file_and_still_logs_in() {
     let mode = fs::metadata(f.dir.path().join("outboxd.toml.password")).unwrap().permissions().mode();
     assert_eq!(mode & 0o077, 0);
     run_written(&f).stop();
+}
+
+#[test]
+fn a_connectors_logins_carry_over_as_variables() {
+    const PASSWORD: &str = "hunter2 '@/%#";
+    let kafka = Kafka::builder().listener("SASL_PLAINTEXT").sasl_user("relay", "hunter2").start();
+    let f = Fixture::on(Postgres::start(), kafka);
+    f.postgres.hba("host all all 127.0.0.1/32 scram-sha-256");
+    f.db.execute(&format!("CREATE ROLE relay LOGIN SUPERUSER PASSWORD $p${PASSWORD}$p$"));
+    let mut connector = f.debezium_config();
+    connector["database.user"] = "relay".into();
+    connector["database.password"] = PASSWORD.into();
+    f.dir.write("connector.json", connector.to_string());
+    let worker = format!(
+        r#"bootstrap.servers={}
+           producer.security.protocol=SASL_PLAINTEXT
+           producer.sasl.mechanism=SCRAM-SHA-512
+           producer.sasl.jaas.config=ScramLoginModule required \
+               username="relay" password="hunter2";"#,
+        f.kafka.listener("SASL_PLAINTEXT")
+    );
+    f.dir.write("worker.properties", worker);
+    let init = f.outboxd(&["init", "--from-debezium", "connector.json", "--worker", "worker.properties"]);
+    let output = init.success().says("variables: DATABASE_PASSWORD, KAFKA_PASSWORD");
+    assert!(!format!("{output:?}{}", written(&f)).contains("hunter2"));
+
+    let config = Config::parse(&written(&f), &f.dir);
+    let _relay = config.env("DATABASE_PASSWORD", PASSWORD).env("KAFKA_PASSWORD", "hunter2").start();
+    f.write(10);
+    f.delivered();
 }
 
 #[test]

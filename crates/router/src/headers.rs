@@ -18,7 +18,7 @@ const TRACE: [&str; 2] = ["traceparent", "tracestate"];
 /// Where outbox libraries keep the trace context.
 const TRACE_COLUMNS: [&str; 5] = ["traceparent", "tracestate", "headers", "metadata", "tracingspancontext"];
 
-pub(crate) type Pieces<'a> = SmallVec<[(Piece<'a>, Option<Piece<'a>>); 8]>;
+pub(crate) type Pieces<'a> = SmallVec<[(Piece<'a>, Option<Piece<'a>>); 16]>;
 
 #[derive(Debug, Clone)]
 pub(crate) struct HeaderRules {
