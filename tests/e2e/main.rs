@@ -11,3 +11,8 @@ mod shapes;
 mod smoke;
 mod window;
 mod wire;
+mod delivery;
+mod exactly_once;
+mod outages;
+mod refusals;
+mod standbys;

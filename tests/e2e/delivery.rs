@@ -1,0 +1,250 @@
+//! The promises on a healthy Postgres and Kafka, whatever happens to the relay.
+
+use std::time::Duration;
+
+use outboxd_tests::{Checker, Fixture, Kafka, Postgres, eventually, throughout};
+
+#[test]
+fn twenty_kills_lose_invent_and_reorder_nothing() {
+    let f = Fixture::new();
+    let config = f.config();
+    let mut relay = config.start();
+    let writers = f.load().messy().rate(2000).start();
+    let mut random = fastrand::Rng::with_seed(1);
+    for _ in 0..20 {
+        writers.wait_for_more(random.u64(1..600));
+        relay.kill();
+        relay = config.spawn(&["run"]);
+    }
+    writers.stop();
+    f.delivered();
+}
+
+#[test]
+fn ten_clean_restarts_under_load_repeat_nothing() {
+    let f = Fixture::new();
+    let config = f.config();
+    let mut relay = config.start();
+    let writers = f.load().messy().rate(2000).start();
+    for _ in 0..10 {
+        writers.wait_for_more(100);
+        relay.stop();
+        relay = config.start();
+    }
+    writers.stop();
+    f.wait_until_confirmed();
+    f.delivered().exactly_once();
+}
+
+#[test]
+fn a_bulk_copy_resumes_in_its_middle_after_kills_and_clean_stops() {
+    let f = Fixture::new();
+    let config = f.config();
+    f.kafka.create_topic(&f.events(), 3, &[]);
+    config.start().stop();
+    f.load().copy().rows(100_000).write(100_000);
+    let sent = || f.kafka.end_offsets(&f.events()).iter().sum::<i64>();
+    let run_a_little = || {
+        let (before, relay) = (sent(), config.start());
+        eventually("more records", || sent() > before + 2000 || f.check().missing == 0);
+        relay
+    };
+
+    run_a_little().stop();
+    assert_eq!(
+        f.db.value::<i64>("SELECT ordinal FROM outboxd.pipeline"),
+        sent(),
+        "stopped inside the transaction"
+    );
+    run_a_little().stop();
+    assert_eq!(f.check().repeats, 0);
+    run_a_little().kill();
+    run_a_little().kill();
+    let _relay = config.start();
+    f.delivered();
+}
+
+#[test]
+fn records_carry_their_id_and_a_position_that_sorts_in_commit_order() {
+    let f = Fixture::new();
+    let _relay = f.config().start();
+    let late = f.db.session();
+    late.execute(&format!(
+        "BEGIN; INSERT INTO outbox (aggregate_type, aggregate_id, event_type, payload)
+         VALUES ('test', 'k', '{0}', '2'), ('test', 'k', '{0}', '3')",
+        f.events()
+    ));
+    let first = f.insert("k", "1");
+    late.execute("COMMIT");
+    let records = f.records(3);
+    assert_eq!(records.iter().map(|record| record.value_text()).collect::<Vec<_>>(), ["1", "2", "3"]);
+    assert_eq!(records[0].id(), first);
+    assert!(records.is_sorted_by(|a, b| a.header("outboxd-position") < b.header("outboxd-position")));
+}
+
+#[test]
+fn columns_may_come_and_go_and_several_tables_share_a_slot() {
+    let f = Fixture::new();
+    f.db.execute(
+        "CREATE DOMAIN blob AS bytea;
+         CREATE TABLE raw (id int, spare text, body blob) PARTITION BY RANGE (id);
+         CREATE TABLE raw_low PARTITION OF raw FOR VALUES FROM (0) TO (10);
+         CREATE TABLE unrelated (id int)",
+    );
+    let raw = f.topic("raw");
+    let config = f
+        .config()
+        .with(&format!(r#"outbox = [{{ table = "raw", topic = "{raw}", key = "k", value = "{{body}}" }}]"#));
+    config.start().stop();
+    f.db.execute(r"INSERT INTO raw VALUES (1, 'x', '\x00ff'); INSERT INTO unrelated VALUES (1)");
+    f.db.execute(r"ALTER TABLE raw DROP spare; INSERT INTO raw VALUES (2, '\x02')");
+    let _relay = config.start();
+    f.db.execute(
+        "ALTER TABLE raw ADD extra int; CREATE TABLE raw_high PARTITION OF raw FOR VALUES FROM (10) TO (20)",
+    );
+    f.db.execute("INSERT INTO raw VALUES (11, NULL, 5)");
+    f.insert("k", "{}");
+
+    let values: Vec<_> = f.kafka.wait_for(&raw, 3).into_iter().map(|record| record.value).collect();
+    assert_eq!(values, [Some(vec![0, 255]), Some(vec![2]), None]);
+    assert_eq!(f.records(1).len(), 1);
+}
+
+#[test]
+fn text_does_not_follow_the_databases_settings() {
+    let f = Fixture::new();
+    for setting in [
+        "client_encoding = LATIN1",
+        "DateStyle = 'SQL, DMY'",
+        "TimeZone = 'Asia/Tokyo'",
+        "bytea_output = escape",
+    ] {
+        f.db.execute(&format!("ALTER DATABASE {} SET {setting}", f.name));
+    }
+    f.db.execute("CREATE TABLE odd (id int, at timestamptz, word text, body bytea)");
+    let insert = |id| format!(r"INSERT INTO odd VALUES ({id}, '2024-03-04 00:00Z', U&'\00E9', '\x00ff')");
+    f.db.execute(&insert(1));
+    let config = f.config().outbox(&format!(
+        r#"table = "odd"
+           topic = "{}"
+           key = "{{at}} {{word}}"
+           value = "{{body}}"
+           pending = "true""#,
+        f.events()
+    ));
+    let _relay = config.start();
+    f.db.execute(&insert(2));
+    for record in f.records(2) {
+        assert_eq!(
+            (record.key_text(), record.value.as_deref()),
+            ("2024-03-04 00:00:00+00 é", Some(&[0, 255][..]))
+        );
+    }
+}
+
+#[test]
+fn the_applications_updates_and_deletes_work_and_send_nothing() {
+    let f = Fixture::new();
+    f.db.execute("ALTER TABLE outbox DROP CONSTRAINT outbox_pkey");
+    let _relay = f.config().start();
+    let id = f.insert("k", "1");
+    f.db.execute("UPDATE outbox SET payload = '2'; DELETE FROM outbox; TRUNCATE outbox");
+    let last = f.insert("k", "3");
+    assert_eq!(f.records(2).iter().map(|record| record.id()).collect::<Vec<_>>(), [id, last]);
+}
+
+#[test]
+fn a_prepared_transaction_is_sent_when_it_commits_and_never_if_it_does_not() {
+    let postgres = Postgres::builder().setting("max_prepared_transactions", "2").start();
+    let f = Fixture::on(postgres, Kafka::shared());
+    let _relay = f.config().start();
+    for name in ["kept", "undone"] {
+        f.db.execute(&format!(
+            "BEGIN; INSERT INTO outbox (aggregate_type, aggregate_id, event_type, payload)
+             VALUES ('test', 'k', '{}', '\"{name}\"'); PREPARE TRANSACTION '{name}'",
+            f.events()
+        ));
+    }
+    f.insert("k", "\"plain\"");
+    f.db.execute("ROLLBACK PREPARED 'undone'");
+    f.db.execute("COMMIT PREPARED 'kept'");
+    assert_eq!(f.records(2).iter().map(|record| record.json()).collect::<Vec<_>>(), ["plain", "kept"]);
+    f.delivered();
+}
+
+#[test]
+fn a_mistake_in_the_mapping_shows_before_anything_is_created() {
+    let f = Fixture::new();
+    f.config()
+        .set("outbox.key", "{agregate_id}")
+        .run(&["run"])
+        .exited(2)
+        .says("agregate_id")
+        .says("aggregate_id");
+    f.config().set("outbox.table", "outbx").run(&["run"]).exited(2).says("public.outbox");
+    f.config().property("acks", "1").run(&["run"]).exited(2).says("acks");
+    f.insert("k", "{}");
+    f.config().run(&["run"]).exited(2).says("pending");
+    assert_eq!(f.db.count("pg_namespace WHERE nspname = 'outboxd'") + f.db.count("pg_publication"), 0);
+}
+
+#[test]
+fn logs_can_be_json_and_hold_no_payload() {
+    let f = Fixture::new();
+    let mut relay = f.config().env("OUTBOXD_LOG_FORMAT", "json").env("RUST_LOG", "trace").start();
+    f.insert("k", r#"{"card": "4111-secret"}"#);
+    f.wait_until_confirmed();
+    let log = relay.stop().stderr;
+    assert!(log.lines().all(|line| serde_json::from_str::<serde_json::Value>(line).is_ok()), "{log}");
+    assert!(!log.contains("4111"), "{log}");
+}
+
+#[test]
+fn an_idle_outbox_frees_the_log_and_the_relay_comes_to_rest() {
+    let f = Fixture::on(Postgres::builder().setting("autovacuum", "off").start(), Kafka::shared());
+    let mut relay = f.config().start();
+    let before = relay.peak_rss();
+    f.db.execute(
+        "CREATE TABLE unrelated AS SELECT n FROM generate_series(1, 300000) n; UPDATE unrelated SET n = -n",
+    );
+    f.wait_until_confirmed();
+    assert!(relay.peak_rss() < before + (8 << 20));
+
+    let stored = f.db.count("outboxd.checkpoint");
+    throughout(Duration::from_secs(5), "at most two more checkpoints", || {
+        f.db.count("outboxd.checkpoint") <= stored + 2
+    });
+}
+
+/// One transaction of `rows` rows of 10 kB, after one that is rolled back and with a rolled-back savepoint in it.
+fn a_large_transaction_takes_no_more_memory(rows: u64) {
+    let f = Fixture::on(Postgres::start(), Kafka::shared());
+    f.db.execute("ALTER TABLE outbox ALTER payload SET STORAGE EXTERNAL");
+    let mut relay = f.config().start();
+    let idle = relay.peak_rss();
+    let insert = |rows| {
+        format!(
+            "INSERT INTO outbox (aggregate_type, aggregate_id, event_type, payload)
+             SELECT 'test', n % 100, '{}', to_jsonb(repeat(md5(n::text), 320)) FROM generate_series(1, {rows}) n;",
+            f.events()
+        )
+    };
+    let (all, some) = (insert(rows), insert(rows / 10));
+    f.db.execute(&format!("BEGIN; {some} ROLLBACK; BEGIN; SAVEPOINT s; {some} ROLLBACK TO s; {all} COMMIT"));
+    let report = Checker::from_query(&f.db, "SELECT id FROM outbox").delivered_to(&f.kafka, &[f.events()]);
+    assert_eq!(report.exactly_once().committed, rows);
+    let peak = relay.peak_rss();
+    println!("peak memory {} MiB, of which {} MiB when idle", peak >> 20, idle >> 20);
+    assert!(peak < idle + (24 << 20));
+}
+
+#[test]
+fn a_transaction_of_100_mb_takes_no_more_memory() {
+    a_large_transaction_takes_no_more_memory(10_000);
+}
+
+#[test]
+#[ignore = "soak"]
+fn a_transaction_of_2_gb_takes_no_more_memory() {
+    a_large_transaction_takes_no_more_memory(210_000);
+}
