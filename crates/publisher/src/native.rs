@@ -108,13 +108,14 @@ pub(crate) fn flush(client: &Client, timeout: Duration) {
 /// A topic's settings; none if we may not read them. Blocks.
 pub(crate) fn topic_settings(
     client: &Client,
+    broker: i32,
     topic: &str,
     timeout: Duration,
 ) -> Outcome<HashMap<String, String>> {
     let name = c_string(topic)?;
     // SAFETY: the request copies the resource. What is read from the reply lives as long as it does.
     unsafe {
-        let reply = Reply::to(client, timeout, |client, options, queue| {
+        let reply = Reply::to(client, Some(broker), timeout, |client, options, queue| {
             let mut resource =
                 rd_kafka_ConfigResource_new(rd_kafka_ResourceType_t::RD_KAFKA_RESOURCE_TOPIC, name.as_ptr());
             rd_kafka_DescribeConfigs(client, &mut resource, 1, options, queue);
@@ -133,12 +134,12 @@ pub(crate) fn topic_settings(
 }
 
 /// Whether the ACLs let us write to a topic; `true` if the broker does not say. Blocks.
-pub(crate) fn may_write(client: &Client, topic: &str, timeout: Duration) -> Outcome<bool> {
+pub(crate) fn may_write(client: &Client, broker: i32, topic: &str, timeout: Duration) -> Outcome<bool> {
     use rd_kafka_AclOperation_t::{RD_KAFKA_ACL_OPERATION_ALL as ALL, RD_KAFKA_ACL_OPERATION_WRITE as WRITE};
     let name = c_string(topic)?;
     // SAFETY: the request copies the collection. What is read from the reply lives as long as it does.
     unsafe {
-        let reply = Reply::to(client, timeout, |client, options, queue| {
+        let reply = Reply::to(client, Some(broker), timeout, |client, options, queue| {
             rd_kafka_AdminOptions_set_include_authorized_operations(options, 1);
             let topics = rd_kafka_TopicCollection_of_topic_names(&mut name.as_ptr(), 1);
             rd_kafka_DescribeTopics(client, topics, options, queue);
@@ -157,7 +158,7 @@ pub(crate) fn create_compacted_topic(client: &Client, topic: &str, timeout: Dura
     let name = c_string(topic)?;
     // SAFETY: the arguments are valid, so `NewTopic_new` gives a topic, which the request copies.
     unsafe {
-        let reply = Reply::to(client, timeout, |client, options, queue| {
+        let reply = Reply::to(client, None, timeout, |client, options, queue| {
             let mut topic = rd_kafka_NewTopic_new(name.as_ptr(), 1, -1, null_mut(), 0);
             rd_kafka_NewTopic_set_config(topic, c"cleanup.policy".as_ptr(), c"compact".as_ptr());
             rd_kafka_NewTopic_set_config(topic, c"segment.bytes".as_ptr(), c"16777216".as_ptr());
@@ -174,8 +175,10 @@ pub(crate) fn create_compacted_topic(client: &Client, topic: &str, timeout: Dura
 struct Reply(NonNull<rd_kafka_event_t>);
 
 impl Reply {
+    /// Without a `broker`, the request goes to the controller.
     fn to(
         client: &Client,
+        broker: Option<i32>,
         timeout: Duration,
         request: impl FnOnce(*mut rd_kafka_t, *mut rd_kafka_AdminOptions_t, *mut rd_kafka_queue_t),
     ) -> Outcome<Self> {
@@ -184,6 +187,9 @@ impl Reply {
         unsafe {
             let options = rd_kafka_AdminOptions_new(client, rd_kafka_admin_op_t::RD_KAFKA_ADMIN_OP_ANY);
             rd_kafka_AdminOptions_set_request_timeout(options, millis, null_mut(), 0);
+            if let Some(broker) = broker {
+                rd_kafka_AdminOptions_set_broker(options, broker, null_mut(), 0);
+            }
             let queue = rd_kafka_queue_new(client);
             request(client, options, queue);
             let event = rd_kafka_queue_poll(queue, 2 * millis);

@@ -78,10 +78,14 @@ impl Producer {
         let Some(replicas) = partitions.iter().map(|partition| partition.replicas().len()).min() else {
             return Ok(Err(Unavailable::Missing));
         };
-        if !self.optional(native::may_write(&self.client, topic, REQUEST_TIMEOUT))?.unwrap_or(true) {
+        // The broker that has just answered is up and knows the topic, which another may not yet.
+        let leaders = partitions.iter().map(|partition| partition.leader());
+        let broker =
+            std::iter::once(metadata.orig_broker_id()).chain(leaders).find(|id| *id >= 0).unwrap_or(-1);
+        if !self.optional(native::may_write(&self.client, broker, topic, REQUEST_TIMEOUT))?.unwrap_or(true) {
             return Ok(Err(Unavailable::Forbidden));
         }
-        let settings = self.optional(native::topic_settings(&self.client, topic, REQUEST_TIMEOUT))?;
+        let settings = self.optional(native::topic_settings(&self.client, broker, topic, REQUEST_TIMEOUT))?;
         Ok(Ok(TopicFacts::new(partitions.len() as i32, replicas, &settings.unwrap_or_default())))
     }
 
