@@ -23,7 +23,8 @@ pub(crate) fn init(format: Format) {
         Format::Text => lines.with_ansi(stderr().is_terminal()).boxed(),
         Format::Json => lines.json().flatten_event(true).boxed(),
     };
-    tracing_subscriber::registry().with(lines.with_filter(level).with_filter(ours)).init();
+    // Not per-layer filters: after a library has asked whether a level is enabled, those drop the next line.
+    tracing_subscriber::registry().with(lines).with(level).with(ours).init();
 }
 
 /// The error that ends the process.
