@@ -95,6 +95,7 @@ CREATE TABLE outboxd.parked (
     PRIMARY KEY (pipeline, seq)
 );
 CREATE INDEX ON outboxd.parked (pipeline) WHERE request IS NOT NULL;
+CREATE INDEX ON outboxd.parked USING hash (row_key);
 
 CREATE TABLE outboxd.dropped (
     LIKE outboxd.parked,

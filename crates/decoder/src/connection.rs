@@ -45,6 +45,7 @@ pub enum SlotKind {
 
 #[derive(Debug)]
 pub struct CreatedSlot {
+    pub name: String,
     /// The stream holds exactly the transactions that the snapshot does not.
     pub consistent_point: Lsn,
     /// For `SET TRANSACTION SNAPSHOT`. Valid until this connection's next command.
@@ -101,7 +102,11 @@ impl Connection {
             SlotKind::Failover => "LOGICAL pgoutput (SNAPSHOT 'export', FAILOVER true)",
         };
         let row = self.query(&format!("CREATE_REPLICATION_SLOT {} {options}", quote_ident(name))).await?;
-        Ok(CreatedSlot { consistent_point: field(&row, 1)?, snapshot: field(&row, 2)? })
+        Ok(CreatedSlot {
+            name: name.to_owned(),
+            consistent_point: field(&row, 1)?,
+            snapshot: field(&row, 2)?,
+        })
     }
 
     /// Takes the slot and streams the transactions that commit at or after `from`. Postgres starts

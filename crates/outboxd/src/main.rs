@@ -2,6 +2,7 @@
 
 mod commands;
 mod logging;
+mod record;
 mod terminal;
 
 use std::process::ExitCode;

@@ -40,6 +40,7 @@ pub struct Publisher {
     oldest: Option<(u64, Instant)>,
     now: Instant,
     ticked: Instant,
+    doubted: Instant,
     hurry: SyncSender<()>,
 }
 
@@ -86,6 +87,7 @@ impl Publisher {
             oldest: None,
             now,
             ticked: now,
+            doubted: now,
             hurry,
         }
     }
@@ -116,12 +118,18 @@ impl Publisher {
             let placed = self.place_in(index, record);
             let topic = &self.topics.all[index];
             // Unavailable topics are refreshed in the background.
-            if placed.is_ok() || topic.facts.is_err() || topic.checked.elapsed() < FRESH {
+            let is_fresh = || topic.facts.is_err() || topic.checked.elapsed() < FRESH;
+            if placed.is_ok() || topic.checked >= self.doubted && is_fresh() {
                 return Ok(placed);
             }
         }
         let index = Box::pin(self.look_up(record.topic)).await?;
         Ok(self.place_in(index, record))
+    }
+
+    /// No record is rejected on what was known of its topic before this call.
+    pub fn doubt_topics(&mut self) {
+        self.doubted = Instant::now();
     }
 
     /// Waits for an unavailable topic, and says whether it came before `deadline`.

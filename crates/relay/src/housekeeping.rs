@@ -3,10 +3,11 @@
 use std::time::Duration;
 
 use outboxd_checkpoint::history;
+use outboxd_decoder::System;
 use tokio::time::{sleep, timeout};
 
 use crate::window::upkeep::Upkeep;
-use crate::{Deployment, Result};
+use crate::{Deployment, Result, pruning};
 
 const THINNING_INTERVAL: Duration = Duration::from_secs(300);
 const WINDOW_INTERVAL: Duration = Duration::from_secs(2);
@@ -14,7 +15,11 @@ const OPENING_TIMEOUT: Duration = Duration::from_secs(3);
 
 /// Opens the replay window, and returns the work that runs until it is dropped with its session.
 /// Await this before confirming anything to `slot`, so that the first events are in the window.
-pub(crate) async fn prepare(deployment: Deployment, slot: &str) -> impl Future<Output = ()> + use<> {
+pub(crate) async fn prepare(
+    deployment: Deployment,
+    slot: &str,
+    system: System,
+) -> impl Future<Output = ()> + use<> {
     let mut window = Upkeep::new(slot);
     // The first round tries again, and reports.
     let _ = timeout(OPENING_TIMEOUT, window.ensure_slot(&deployment)).await;
@@ -22,6 +27,7 @@ pub(crate) async fn prepare(deployment: Deployment, slot: &str) -> impl Future<O
         tokio::join!(
             repeat(&deployment, "keep the replay window", WINDOW_INTERVAL, window),
             repeat(&deployment, "thin the checkpoint history", THINNING_INTERVAL, Thinning),
+            pruning::run(&deployment, &system),
         );
     }
 }

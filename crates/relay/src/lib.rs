@@ -26,10 +26,12 @@ pub mod metrics;
 mod outbox;
 pub mod parking;
 mod pipeline;
+mod pruning;
 mod session;
 pub mod setup;
 pub mod slot;
 mod supervisor;
+mod tail;
 pub mod window;
 
 pub use deployment::Deployment;
@@ -39,3 +41,4 @@ pub use exactly_once::kafka_name;
 pub use feed::Feed;
 pub use outbox::{Outbox, Outboxes, Shape};
 pub use supervisor::{Relay, Tracer};
+pub use tail::tail;

@@ -142,7 +142,7 @@ impl Session {
 
         let fingerprint = Fingerprint::stored(&state)?;
         let (for_feed, for_chores) = tokio::try_join!(deployment.duplicate(), deployment.duplicate())?;
-        let chores = housekeeping::prepare(for_chores, &state.slot).await;
+        let chores = housekeeping::prepare(for_chores, &state.slot, system.clone()).await;
         let mut feed =
             Feed::new(stream, system.history, start.position, for_feed.sql, &outboxes, fingerprint.clone())?;
         let mut backfill = Backfill::new(&deployment, &outboxes, start.backfill..state.backfill_total);
@@ -234,6 +234,7 @@ async fn prepare_tables(deployment: &Deployment, state: &State) -> Result<Outbox
     let outboxes = Outboxes::resolve(sql, config).await?;
     for outbox in outboxes.iter() {
         crate::marking::ensure_possible(sql, outbox).await?;
+        crate::pruning::ensure_possible(sql, outbox).await?;
     }
     if !setup::tables::agree(&fingerprint, &outboxes) {
         setup::tables::reconcile(deployment, state, &outboxes).await?;

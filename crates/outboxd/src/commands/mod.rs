@@ -2,8 +2,10 @@
 
 mod init;
 mod manual;
+mod parked;
 mod publication;
 mod run;
+mod tail;
 
 use std::path::PathBuf;
 use std::process::ExitCode;
@@ -36,6 +38,10 @@ enum Command {
     Init(Box<init::Args>),
     /// Set up on the first start, publish what is pending, then stream
     Run,
+    /// Print the records that would be sent, touching neither Kafka nor the relay's slot
+    Tail(tail::Args),
+    /// Look at, retry or drop the events that could not be sent
+    Parked(parked::Args),
     /// Manage the publication that the relay reads
     #[command(subcommand)]
     Publication(publication::Command),
@@ -50,6 +56,8 @@ impl Cli {
         match self.command {
             Command::Init(args) => init::execute(file, *args).await,
             Command::Run => run::execute(file).await,
+            Command::Tail(args) => tail::execute(file, args).await,
+            Command::Parked(args) => parked::execute(file, args).await,
             Command::Publication(command) => publication::execute(file, command).await,
             Command::Manual(args) => manual::execute(args),
         }

@@ -12,7 +12,8 @@ mod source;
 mod stage;
 
 pub use source::Backfill;
-pub use stage::{Stage, open_snapshot};
+pub(crate) use stage::pending_condition;
+pub use stage::{Stage, open_snapshot, values};
 use tokio_postgres::Client;
 use tokio_postgres::types::Type;
 

@@ -5,7 +5,7 @@ use futures_util::TryStreamExt;
 use outboxd_connect::{Sql, quote_literal};
 use outboxd_decoder::tuple;
 use tokio_postgres::types::{Json, Type};
-use tokio_postgres::{Client, Transaction};
+use tokio_postgres::{Client, SimpleQueryRow, Transaction};
 
 use super::Reporter;
 use crate::{Deployment, Outbox, Result, Shape};
@@ -21,6 +21,18 @@ pub async fn open_snapshot(deployment: &Deployment, snapshot: &str) -> Result<Sq
     );
     reader.batch_execute(&begin).await?;
     Ok(reader)
+}
+
+/// SQL for the rows that a first start publishes. Without `pending` the table was empty a moment ago,
+/// so any row is new.
+pub(crate) async fn pending_condition(sql: &Client, outbox: &Outbox, publication: &str) -> Result<String> {
+    let pending = outbox.config.pending.as_deref().unwrap_or("true");
+    Ok(format!("({pending}\n) AND {}", outbox.scope(sql, publication).await?))
+}
+
+/// A row of [`Outbox::rows`], as the log would give it.
+pub fn values(row: &SimpleQueryRow) -> Result<tuple::Tuple<'_>> {
+    (0..row.len()).map(|index| Ok(row.try_get(index)?.map(str::as_bytes))).collect()
 }
 
 /// Appends rows to a pipeline's backfill. They count once [`Stage::finish`] has run and the transaction has committed.
@@ -49,9 +61,7 @@ impl<'a> Stage<'a> {
         let shape = outbox.current_shape()?;
         let mut rows = pin!(outbox.rows(reader, &outbox.query(condition)).await?);
         while let Some(row) = rows.try_next().await? {
-            let value = |index| row.try_get(index).map(|value| value.map(str::as_bytes));
-            let values = (0..row.len()).map(value).collect::<Result<tuple::Tuple<'_>, _>>()?;
-            self.push(&shape, &values).await?;
+            self.push(&shape, &values(&row)?).await?;
         }
         Ok(())
     }

@@ -3,6 +3,7 @@
 //! Parking and releasing are stored with the checkpoint that covers them, so after a crash the table
 //! and the position agree. In memory there is only a count for each key: see [`Holds`].
 
+pub mod desk;
 mod holds;
 mod lot;
 pub(crate) mod store;
@@ -13,6 +14,7 @@ pub use holds::{Address, Holds};
 pub(crate) use lot::{Lot, TopicHold};
 use outboxd_decoder::tuple;
 use outboxd_router::Column;
+pub use store::StoredRow;
 
 use crate::{Event, Place};
 

@@ -5,12 +5,14 @@ use std::pin::pin;
 
 use futures_util::TryStreamExt;
 use outboxd_checkpoint::Position;
+use outboxd_decoder::tuple::{self, Tuple};
 use outboxd_router::Column;
 use tokio_postgres::binary_copy::BinaryCopyInWriter;
 use tokio_postgres::types::{Json, PgLsn, Type};
 use tokio_postgres::{Client, Row};
 
 use super::{Address, Lot, Obstacle, Parked, TopicHold, Verdict};
+use crate::error::damaged;
 use crate::{Place, Result};
 
 const PAGE_ROWS: i64 = 2000;
@@ -21,8 +23,9 @@ pub(crate) async fn load(sql: &Client, pipeline: &str, through: i64) -> Result<L
     sql.execute("DELETE FROM outboxd.parked WHERE pipeline = $1 AND seq > $2", &[&pipeline, &through])
         .await?;
     let query = "SELECT topic, key, octet_length(tuple) AS size FROM outboxd.parked WHERE pipeline = $1";
-    let mut rows = pin!(sql.query_raw(query, [pipeline]).await?);
     let mut lot = Lot { topic_holds: topic_holds(sql, pipeline).await?, ..Lot::default() };
+    // The connection answers no other query until these rows have been read.
+    let mut rows = pin!(sql.query_raw(query, [pipeline]).await?);
     while let Some(row) = rows.try_next().await? {
         lot.add(&address(&row)?, size(&row)?);
     }
@@ -95,11 +98,17 @@ pub(crate) struct Waiting {
     pub(crate) row: Option<StoredRow>,
 }
 
-pub(crate) struct StoredRow {
-    pub(crate) outbox: String,
-    pub(crate) place: Place,
-    pub(crate) columns: Vec<Column>,
+pub struct StoredRow {
+    pub outbox: String,
+    pub place: Place,
+    pub columns: Vec<Column>,
     pub(crate) tuple: Vec<u8>,
+}
+
+impl StoredRow {
+    pub fn values(&self) -> Result<Tuple<'_>> {
+        tuple::decode(&mut &self.tuple[..]).map_err(damaged)
+    }
 }
 
 /// The next events after `seq`, as many as fit a page.
@@ -111,10 +120,6 @@ pub(crate) async fn page(sql: &Client, pipeline: &str, after: i64) -> Result<Vec
         WHERE bytes_before < $4 ORDER BY seq";
     let waiting = |row: Row| {
         let request: Option<&str> = row.try_get("request")?;
-        let stored = |tuple| {
-            let (Json(place), Json(columns)) = (row.try_get("place")?, row.try_get("columns")?);
-            Ok::<_, crate::Error>(StoredRow { outbox: row.try_get("outbox")?, place, columns, tuple })
-        };
         Ok(Waiting {
             seq: row.try_get("seq")?,
             address: address(&row)?,
@@ -122,7 +127,7 @@ pub(crate) async fn page(sql: &Client, pipeline: &str, after: i64) -> Result<Vec
             reason: row.try_get("reason")?,
             retry_requested: request == Some("retry"),
             drop_requested: request == Some("drop"),
-            row: row.try_get::<_, Option<_>>("tuple")?.map(stored).transpose()?,
+            row: row.try_get::<_, Option<_>>("tuple")?.map(|tuple| stored_row(&row, tuple)).transpose()?,
         })
     };
     sql.query(query, &[&pipeline, &after, &PAGE_ROWS, &PAGE_BYTES]).await?.into_iter().map(waiting).collect()
@@ -159,11 +164,16 @@ pub(crate) async fn acknowledge_holds(
     Ok(())
 }
 
-fn address(row: &Row) -> Result<Address> {
+pub(super) fn stored_row(row: &Row, tuple: Vec<u8>) -> Result<StoredRow> {
+    let (Json(place), Json(columns)) = (row.try_get("place")?, row.try_get("columns")?);
+    Ok(StoredRow { outbox: row.try_get("outbox")?, place, columns, tuple })
+}
+
+pub(super) fn address(row: &Row) -> Result<Address> {
     Ok(Address { topic: row.try_get("topic")?, key: row.try_get("key")? })
 }
 
-fn size(row: &Row) -> Result<usize> {
+pub(super) fn size(row: &Row) -> Result<usize> {
     Ok(row.try_get::<_, i32>("size")? as usize)
 }
 

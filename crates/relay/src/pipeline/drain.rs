@@ -3,11 +3,8 @@
 //! A pass takes one page between two bursts of live events. It settles before each page, so the table
 //! then holds every parked event, and a key is free exactly when its last one has been sent.
 
-use outboxd_decoder::tuple;
-
 use super::dispatch::Outcome;
 use super::{Effect, Entry, Pipeline, weigh};
-use crate::error::damaged;
 use crate::marking::Mark;
 use crate::parking::store::{self, StoredRow, Waiting};
 use crate::parking::{Cause, Holds, Obstacle, Verdict};
@@ -28,6 +25,8 @@ impl Pipeline {
         }
         self.pass_is_due |= self.dispatcher.publisher.take_healed();
         if self.pass.is_none() && std::mem::take(&mut self.pass_is_due) && self.lot.events > 0 {
+            // Whoever asks for a retry may have mended the topic a moment ago.
+            self.dispatcher.publisher.doubt_topics();
             self.pass = Some(Pass::default());
         }
         let Some(after) = self.pass.as_ref().map(|pass| pass.after) else { return Ok(()) };
@@ -102,11 +101,7 @@ impl Pipeline {
             Ok(shape) => shape,
             Err(reason) => return Ok(stays(waiting, Cause::Refused, reason)),
         };
-        let event = Event {
-            shape: &shape,
-            row: tuple::decode(&mut &row.tuple[..]).map_err(damaged)?,
-            place: row.place,
-        };
+        let event = Event { shape: &shape, row: row.values()?, place: row.place };
         let (ledger, weight, tracer) = (&mut self.ledger, &mut self.weight, &self.tracer);
         let open = |record: &outboxd_router::Record<'_>| {
             let span = tracer.as_ref().and_then(|tracer| tracer.begin(record));

@@ -29,7 +29,8 @@ pub async fn ensure_statements_work(sql: &Client, outbox: &Outbox) -> Result<()>
             _ => Error::from(error).context(format!("pending or order_by does not fit {}", outbox.name)),
         })?;
     }
-    marking::ensure_possible(sql, outbox).await
+    marking::ensure_possible(sql, outbox).await?;
+    crate::pruning::ensure_possible(sql, outbox).await
 }
 
 /// Either guess about existing rows would resend history or drop events.

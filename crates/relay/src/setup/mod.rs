@@ -15,7 +15,7 @@ use outboxd_decoder::{Connection, CreatedSlot, Lsn, SlotKind, System};
 use tokio_postgres::Transaction;
 use tokio_postgres::types::{Json, PgLsn};
 
-use crate::backfill::{Stage, open_snapshot};
+use crate::backfill::{Stage, open_snapshot, pending_condition};
 use crate::guard::Fingerprint;
 use crate::slot::{self, Slot};
 use crate::{Deployment, Error, Outbox, Outboxes, Result};
@@ -228,15 +228,7 @@ async fn stage_pending(
     let reader = open_snapshot(deployment, snapshot).await?;
     let mut stage = Stage::begin(transaction, &deployment.name).await?;
     for outbox in outboxes {
-        // Without `pending` the table was empty a moment ago, so any row is new.
-        let pending = outbox.config.pending.as_deref().unwrap_or("true");
-        stage
-            .copy(
-                &reader,
-                outbox,
-                &format!("({pending}\n) AND {}", outbox.scope(&reader, publication).await?),
-            )
-            .await?;
+        stage.copy(&reader, outbox, &pending_condition(&reader, outbox, publication).await?).await?;
     }
     stage.finish().await
 }

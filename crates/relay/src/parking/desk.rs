@@ -1,0 +1,179 @@
+//! What an operator may do with parked events: look at them, and leave requests for the leader.
+
+use futures_util::{Stream, StreamExt};
+use jiff::Timestamp;
+use tokio_postgres::Row;
+use tokio_postgres::types::ToSql;
+
+use super::Address;
+use super::store::{self, StoredRow};
+use crate::{Deployment, Result};
+
+/// Takes `$1` to `$5`. Rows past `parked_through` do not count yet, since a restart parks them anew.
+const SELECTED: &str = "pipeline = $1 AND seq <= (SELECT least(parked_through, $5::bigint) FROM outboxd.pipeline WHERE name = $1)
+    AND (cardinality($2::bytea[]) + cardinality($3::bigint[]) = 0 OR event_id = ANY ($2) OR seq = ANY ($3))
+    AND ($4::text IS NULL OR topic = $4)";
+
+/// The events with one of `ids` or `numbers`, or with neither given all of them; and of those, the ones for `topic`.
+#[derive(Debug, Default)]
+pub struct Selection {
+    pub ids: Vec<Vec<u8>>,
+    pub numbers: Vec<i64>,
+    pub topic: Option<String>,
+    /// Leaves out the events with a higher number.
+    pub through: Option<i64>,
+    /// Among the events that were dropped, instead of those still parked.
+    pub dropped: bool,
+}
+
+/// A parked or dropped event, without its row.
+#[derive(Debug)]
+pub struct Entry {
+    pub number: i64,
+    pub id: Option<Vec<u8>>,
+    pub outbox: String,
+    pub address: Address,
+    pub position: Option<String>,
+    pub size: usize,
+    pub parked_at: Timestamp,
+    pub cause: String,
+    pub reason: String,
+    /// One that the leader has yet to carry out or, for a dropped event, the one that dropped it.
+    pub request: Option<Request>,
+}
+
+#[derive(Debug, serde::Serialize)]
+pub struct Request {
+    pub action: String,
+    pub by: Option<String>,
+    pub at: Option<Timestamp>,
+    pub reason: Option<String>,
+}
+
+pub enum Action<'a> {
+    Retry,
+    Drop { reason: &'a str },
+}
+
+/// Requests made together.
+pub struct Receipt {
+    at: Timestamp,
+    pub events: i64,
+}
+
+/// What has become of the events on a [`Receipt`].
+#[derive(Debug, PartialEq, Eq, serde::Serialize)]
+pub struct Outcome {
+    pub sent: i64,
+    pub dropped: i64,
+    pub still_parked: i64,
+    /// The leader has not got to them yet.
+    pub waiting: i64,
+    /// Why the first one that is still parked stays.
+    pub reason: Option<String>,
+}
+
+impl Selection {
+    pub async fn count(&self, deployment: &Deployment) -> Result<i64> {
+        let query = format!("SELECT count(*) FROM {} WHERE {SELECTED}", self.table());
+        Ok(deployment.sql.query_one_scalar(&query, &self.parameters(deployment)).await?)
+    }
+
+    /// Oldest first.
+    pub async fn list(
+        &self,
+        deployment: &Deployment,
+        limit: Option<u64>,
+    ) -> Result<impl Stream<Item = Result<Entry>> + use<>> {
+        let query = format!(
+            "SELECT seq, event_id, outbox, topic, key, position, octet_length(tuple) AS size, parked_at, cause, reason,
+                request, requested_by, requested_at, request_reason
+             FROM {} WHERE {SELECTED} ORDER BY seq LIMIT {}",
+            self.table(),
+            limit.map_or("ALL".to_owned(), |limit| limit.min(i64::MAX as u64).to_string()),
+        );
+        Ok(deployment.sql.query_raw(&query, self.parameters(deployment)).await?.map(|row| entry(&row?)))
+    }
+
+    /// The first event, with its row.
+    pub async fn first(&self, deployment: &Deployment) -> Result<Option<(Entry, StoredRow)>> {
+        let query = format!(
+            "SELECT *, octet_length(tuple) AS size FROM {} WHERE {SELECTED} ORDER BY seq LIMIT 1",
+            self.table()
+        );
+        let Some(row) = deployment.sql.query_opt(&query, &self.parameters(deployment)).await? else {
+            return Ok(None);
+        };
+        Ok(Some((entry(&row)?, store::stored_row(&row, row.try_get("tuple")?)?)))
+    }
+
+    /// A drop that has been requested stands, since the leader may be carrying it out.
+    pub async fn request(&self, deployment: &Deployment, action: Action<'_>, user: &str) -> Result<Receipt> {
+        let (action, reason) = match action {
+            Action::Retry => ("retry", None),
+            Action::Drop { reason } => ("drop", Some(reason)),
+        };
+        // Locks the pipeline's row first, as the leader does, so that the two cannot deadlock.
+        let update = format!(
+            "WITH requested AS (
+                UPDATE outboxd.parked SET request = $6, request_reason = $7, requested_at = now(),
+                    requested_by = format('%s (role %s)', $8::text, session_user)
+                WHERE EXISTS (SELECT FROM outboxd.pipeline WHERE name = $1 FOR NO KEY UPDATE) AND {SELECTED}
+                  AND ($6 = 'drop' OR request IS DISTINCT FROM 'drop') RETURNING 1)
+             SELECT now(), count(*) FROM requested"
+        );
+        let parameters = [&self.parameters(deployment)[..], &[&action, &reason, &user]].concat();
+        let row = deployment.sql.query_one(&update, &parameters).await?;
+        Ok(Receipt { at: row.try_get(0)?, events: row.try_get(1)? })
+    }
+
+    fn table(&self) -> &'static str {
+        if self.dropped { "outboxd.dropped" } else { "outboxd.parked" }
+    }
+
+    fn parameters<'a>(&'a self, deployment: &'a Deployment) -> [&'a (dyn ToSql + Sync); 5] {
+        [&deployment.name, &self.ids, &self.numbers, &self.topic, &self.through]
+    }
+}
+
+impl Receipt {
+    /// An event that a later request has taken over counts by what becomes of that one.
+    pub async fn outcome(&self, deployment: &Deployment, selection: &Selection) -> Result<Outcome> {
+        let query = format!(
+            "WITH ours AS NOT MATERIALIZED (SELECT * FROM outboxd.parked WHERE {SELECTED} AND requested_at >= $6)
+             SELECT count(request), count(*) - count(request),
+                (SELECT count(*) FROM outboxd.dropped WHERE {SELECTED} AND requested_at >= $6),
+                (SELECT reason FROM ours WHERE request IS NULL ORDER BY seq LIMIT 1)
+             FROM ours"
+        );
+        let parameters = [&selection.parameters(deployment)[..], &[&self.at]].concat();
+        let row = deployment.sql.query_one(&query, &parameters).await?;
+        let (waiting, still_parked, dropped): (i64, i64, i64) =
+            (row.try_get(0)?, row.try_get(1)?, row.try_get(2)?);
+        let sent = (self.events - waiting - still_parked - dropped).max(0);
+        Ok(Outcome { sent, dropped, still_parked, waiting, reason: row.try_get(3)? })
+    }
+}
+
+fn entry(row: &Row) -> Result<Entry> {
+    let request = |action| -> Result<Request> {
+        Ok(Request {
+            action,
+            by: row.try_get("requested_by")?,
+            at: row.try_get("requested_at")?,
+            reason: row.try_get("request_reason")?,
+        })
+    };
+    Ok(Entry {
+        number: row.try_get("seq")?,
+        id: row.try_get("event_id")?,
+        outbox: row.try_get("outbox")?,
+        address: store::address(row)?,
+        position: row.try_get("position")?,
+        size: store::size(row)?,
+        parked_at: row.try_get("parked_at")?,
+        cause: row.try_get("cause")?,
+        reason: row.try_get("reason")?,
+        request: row.try_get::<_, Option<_>>("request")?.map(request).transpose()?,
+    })
+}
