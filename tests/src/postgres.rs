@@ -240,6 +240,32 @@ impl Postgres {
         assert!(self.admin().holds("pg_promote()"), "the standby was not promoted");
     }
 
+    /// Copies the data folder as a snapshot of the disk would, with every process held still.
+    pub fn copy_disk(&self) -> PathBuf {
+        let (server, admin) = (self.own(), self.admin());
+        let copy = server.scratch.path().join(server.scratch.numbered("disk"));
+        let pids = admin.column("SELECT pid FROM pg_stat_activity WHERE pid <> pg_backend_pid()");
+        // One may have ended meanwhile.
+        let signal = |signal| {
+            let pids = pids.iter().filter_map(|pid| rustix::process::Pid::from_raw(pid.parse().ok()?));
+            pids.for_each(|pid| _ = rustix::process::kill_process(pid, signal));
+        };
+        signal(Signal::STOP);
+        run(Command::new("cp").arg("-a").arg(server.dir().join("data")).arg(&copy));
+        signal(Signal::CONT);
+        copy
+    }
+
+    /// Goes back to a `copy_disk`, through crash recovery.
+    pub fn restore_disk(&self, copy: &Path) {
+        self.crash();
+        let data = self.own().dir().join("data");
+        fs::remove_dir_all(&data).unwrap();
+        fs::rename(copy, &data).unwrap();
+        fs::remove_file(data.join("postmaster.pid")).unwrap();
+        self.start_again();
+    }
+
     /// Copies a database of another server to this one with `pg_dump`.
     pub fn restore(&self, source: &Database) {
         let dump = self.own().scratch.path().join("dump.sql");

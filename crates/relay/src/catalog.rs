@@ -157,3 +157,10 @@ pub(crate) async fn lineage(sql: &Client, relation: u32) -> Result<Vec<u32>> {
         TABLE up";
     Ok(sql.query_scalar(query, &[&relation]).await?)
 }
+
+/// Whether a relation that transaction `xid` wrote to may have been a partition then: it has been dropped,
+/// or it stands alone and has been altered since, as `DETACH` does.
+pub(crate) async fn may_have_left(sql: &Client, relation: u32, xid: u32) -> Result<bool> {
+    let query = "SELECT NOT relispartition AND age(xmin) < age($2::text::xid) FROM pg_class WHERE oid = $1";
+    Ok(sql.query_opt_scalar(query, &[&relation, &xid.to_string()]).await?.unwrap_or(true))
+}

@@ -18,6 +18,9 @@ use crate::{Deployment, Place, Result, parking};
 /// How long a transaction gathers a backlog's records. When caught up, each commits at once.
 pub(crate) const BACKLOG_TRANSACTION: Duration = Duration::from_millis(500);
 
+/// Commit times follow the order of the log to within this many microseconds.
+const COMMIT_SKEW: i64 = 1_000_000;
+
 /// The transactional id, and the name of the topic that holds the notes.
 pub fn kafka_name(pipeline: &str, id: &str) -> String {
     format!("outboxd.{pipeline}.{id}")
@@ -41,6 +44,8 @@ pub(crate) struct Committed {
     pub(crate) position: Position,
     /// The event just before `position`, which the log has to show again.
     pub(crate) witness: Option<Origin>,
+    /// Unix microseconds. An event that committed later was written after a restore, and not sent.
+    pub(crate) not_after: i64,
     pub(crate) backfill: u64,
     pub(crate) parked_through: i64,
     /// The events in that range that were parked, not sent.
@@ -148,6 +153,7 @@ async fn vet(
         term: note.term,
         position,
         witness,
+        not_after: note.last_event.map_or(0, |event| event.committed_at.saturating_add(COMMIT_SKEW)),
         backfill: note.backfill,
         parked_through,
         parked: parked.into_iter().collect(),

@@ -4,14 +4,13 @@ use std::sync::Arc;
 
 use foldhash::{HashMap, HashMapExt};
 use outboxd_checkpoint::Position;
-use outboxd_config as config;
 use outboxd_connect::Sql;
 use outboxd_decoder::pgoutput::Relation;
 use outboxd_decoder::{Change, Feedback, History, Origin, Stream};
 
-use crate::catalog;
 use crate::guard::Fingerprint;
-use crate::{Error, Event, Item, Outbox, Outboxes, Place, Result, Shape, Source};
+use crate::resolver::{Prefixes, Resolver, unknown_relation};
+use crate::{Deployment, Event, Item, Outboxes, Place, Result, Shape, Source};
 
 pub struct Feed {
     stream: Stream,
@@ -19,7 +18,7 @@ pub struct Feed {
     from: Position,
     resolver: Resolver,
     relations: HashMap<u32, Known>,
-    prefixes: Vec<(String, Arc<Shape>)>,
+    prefixes: Prefixes,
 }
 
 struct Known {
@@ -27,12 +26,6 @@ struct Known {
     /// Worked out at the first row, since the stream also describes tables that it sends no row of.
     /// `Some(None)` is a table that is not ours.
     shape: Option<Option<Arc<Shape>>>,
-}
-
-struct Resolver {
-    sql: Sql,
-    outboxes: Outboxes,
-    fingerprint: Fingerprint,
 }
 
 impl Feed {
@@ -46,14 +39,14 @@ impl Feed {
         outboxes: &Outboxes,
         fingerprint: Fingerprint,
     ) -> Result<Self> {
-        let mut prefixes = Vec::new();
-        for outbox in outboxes.iter() {
-            if let config::Source::Messages(prefix) = &outbox.config.source {
-                prefixes.push((prefix.clone(), outbox.current_shape()?));
-            }
-        }
-        let resolver = Resolver { sql, outboxes: outboxes.clone(), fingerprint };
+        let (resolver, prefixes) = (Resolver::new(sql, outboxes, fingerprint), Prefixes::new(outboxes)?);
         Ok(Self { stream, history, from, resolver, relations: HashMap::new(), prefixes })
+    }
+
+    /// Stops at a breach of the guards before giving any row from after it, which would overtake the missed ones.
+    pub(crate) fn guarded(mut self, deployment: &Deployment, publication: &str) -> Self {
+        self.resolver.guard(deployment, publication);
+        self
     }
 
     pub fn feedback(&self) -> Feedback {
@@ -76,26 +69,18 @@ impl Source for Feed {
                     .relations
                     .get_mut(&relation)
                     .filter(|known| known.relation.columns.len() == tuple.len());
-                let known = known.ok_or_else(|| {
-                    Error::Transient("Postgres sent a row that fits no table it described".into())
-                })?;
+                let known = known.ok_or_else(unknown_relation)?;
                 if known.shape.is_none() {
-                    known.shape = Some(Box::pin(self.resolver.shape(&known.relation)).await?);
+                    known.shape = Some(Box::pin(self.resolver.shape(&known.relation, &origin)).await?);
                 }
                 (known.shape.as_ref().and_then(Option::as_ref), tuple, origin)
             }
             Some(Change::Message { prefix, content, origin }) if is_new(&origin) => {
-                let named = |prefix: &[u8]| self.prefixes.iter().find(|(ours, _)| ours.as_bytes() == prefix);
-                let shape = named(prefix)
-                    .or_else(|| named(config::Source::ANY_PREFIX.as_bytes()))
-                    .map(|(_, shape)| shape);
-                (shape, [Some(prefix), Some(content)].into_iter().collect(), origin)
+                (self.prefixes.shape(prefix), [Some(prefix), Some(content)].into_iter().collect(), origin)
             }
             Some(Change::Reached(lsn)) => return Ok(Some(Item::Reached(lsn))),
             Some(Change::Relation(relation)) => {
-                if self.relations.get(&relation.oid).is_none_or(|known| known.relation != relation) {
-                    self.relations.insert(relation.oid, Known { relation, shape: None });
-                }
+                self.relations.insert(relation.oid, Known { relation, shape: None });
                 return Ok(Some(Item::Nothing));
             }
             Some(_) => return Ok(Some(Item::Nothing)),
@@ -111,42 +96,5 @@ impl Source for Feed {
 
     fn is_behind(&self) -> bool {
         self.stream.is_behind()
-    }
-}
-
-impl Resolver {
-    async fn shape(&self, relation: &Relation) -> Result<Option<Arc<Shape>>> {
-        let Some(outbox) = self.owner(relation).await? else { return Ok(None) };
-        let columns = catalog::resolve_domains(&self.sql, &relation.columns).await?;
-        let shape = outbox.shape(&columns);
-        shape.map(Some).map_err(|error| {
-            Error::gap(format!("rows of {} in the log do not fit the mapping: {error}", outbox.name))
-        })
-    }
-
-    /// An adopted publication may send partitions under their own names, and other tables too.
-    async fn owner(&self, relation: &Relation) -> Result<Option<&Outbox>> {
-        let by_oid = |oid: u32| {
-            let ours = |(_, table): &(_, &catalog::Table)| {
-                table.oid == oid || self.fingerprint.has_leaf(&table.name, oid)
-            };
-            self.outboxes.tables().find(ours).map(|(outbox, _)| outbox)
-        };
-        if let Some(outbox) = by_oid(relation.oid) {
-            return Ok(Some(outbox));
-        }
-        let lineage = catalog::lineage(&self.sql, relation.oid).await?;
-        let alike = |(_, table): &(_, &catalog::Table)| {
-            table.partitioned
-                && table.columns.len() == relation.columns.len()
-                && relation.columns.iter().all(|(name, _)| table.column(name).is_some())
-        };
-        match self.outboxes.tables().find(alike) {
-            Some((outbox, _)) if lineage.is_empty() => Err(Error::gap(format!(
-                "the log holds rows of {}.{}, which has been dropped and may have been a partition of {}",
-                relation.schema, relation.name, outbox.name
-            ))),
-            _ => Ok(lineage.into_iter().find_map(by_oid)),
-        }
     }
 }

@@ -27,6 +27,8 @@ mod outbox;
 pub mod parking;
 mod pipeline;
 mod pruning;
+pub mod recover;
+mod resolver;
 mod session;
 pub mod setup;
 pub mod slot;

@@ -144,7 +144,8 @@ impl Session {
         let (for_feed, for_chores) = tokio::try_join!(deployment.duplicate(), deployment.duplicate())?;
         let chores = housekeeping::prepare(for_chores, &state.slot, system.clone()).await;
         let mut feed =
-            Feed::new(stream, system.history, start.position, for_feed.sql, &outboxes, fingerprint.clone())?;
+            Feed::new(stream, system.history, start.position, for_feed.sql, &outboxes, fingerprint.clone())?
+                .guarded(&deployment, &state.publication);
         let mut backfill = Backfill::new(&deployment, &outboxes, start.backfill..state.backfill_total);
         relay.metrics.backfill_total.set(state.backfill_total as i64);
         let timeline = lease.timeline;

@@ -1,11 +1,15 @@
 //! Replication slots, and whether ours still continues the stored position.
 
 use outboxd_checkpoint::{State, read_lsn};
+use outboxd_connect::quote_ident;
 use outboxd_decoder::{Lsn, System};
 use tokio_postgres::Client;
 use tokio_postgres::types::Type;
 
-use crate::{Error, Gap, Result};
+use crate::{Deployment, Error, Gap, Result};
+
+/// Begins the reason for a gap that a failover alone explains, also once that has been stored.
+const AFTER_FAILOVER: &str = "after a failover";
 
 #[derive(Debug, Clone)]
 pub struct Slot {
@@ -52,6 +56,16 @@ pub async fn drop(sql: &Client, name: &str) -> Result<()> {
     Ok(())
 }
 
+/// From Postgres 17 on, has a slot that someone else created copied to standbys. Waits while it is in use.
+pub(crate) async fn make_failover(deployment: &Deployment, name: &str) -> Result<()> {
+    let stays_behind = Slot::find(&deployment.sql, name).await?.is_some_and(|slot| !slot.failover);
+    if stays_behind && deployment.sql.version() >= 170000 {
+        let alter = format!("ALTER_REPLICATION_SLOT {} (FAILOVER true)", quote_ident(name));
+        deployment.replication().await?.query(&alter).await?;
+    }
+    Ok(())
+}
+
 /// Checks that streaming from the stored position misses nothing. Postgres checks none of this, and
 /// would skip ahead silently.
 ///
@@ -60,7 +74,7 @@ pub fn ensure_continuous(slot: Option<&Slot>, state: &State, system: &System) ->
     let (name, stored) = (&state.slot, state.progress.position.lsn);
     let gap = |reason: String| Err(Gap { reason, failover: false });
     if let Some(reason) = &state.gap {
-        return gap(reason.clone());
+        return Err(Gap { reason: reason.clone(), failover: reason.starts_with(AFTER_FAILOVER) });
     }
     if system.id != state.system_id {
         return gap(format!(
@@ -92,7 +106,7 @@ pub fn ensure_continuous(slot: Option<&Slot>, state: &State, system: &System) ->
     match timeline == state.timeline {
         true => gap(reason),
         false => {
-            Err(Gap { reason: format!("after a failover to timeline {timeline}, {reason}"), failover: true })
+            Err(Gap { reason: format!("{AFTER_FAILOVER} to timeline {timeline}, {reason}"), failover: true })
         }
     }
 }

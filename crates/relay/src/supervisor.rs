@@ -12,7 +12,7 @@ use tokio_util::sync::CancellationToken;
 
 use crate::metrics::{Metrics, Role};
 use crate::session::{Memory, Session};
-use crate::{Deployment, Error, Result, keeper};
+use crate::{Deployment, Error, Result, keeper, recover};
 
 /// How long a stopping relay waits for Kafka and Postgres.
 const DRAIN_TIMEOUT: Duration = Duration::from_secs(10);
@@ -50,6 +50,19 @@ impl Relay {
             let outcome = self.session(&cluster, &mut memory).await;
             let had_settled = self.metrics.role() == Role::Leader && started.elapsed() > SETTLED;
             self.metrics.set_role(Role::Connecting);
+            let outcome = match outcome {
+                Err(Error::Gap(gap)) if gap.failover && self.config.postgres.auto_recover => {
+                    tracing::warn!(
+                        reason = gap.reason,
+                        "recovering unattended, since postgres.auto_recover is set"
+                    );
+                    self.stop
+                        .run_until_cancelled(recover::after_failover(self.config.clone()))
+                        .await
+                        .unwrap_or(Ok(()))
+                }
+                outcome => outcome,
+            };
             let Err(error) = outcome else { continue };
             self.record(&error).await;
             match error {

@@ -4,6 +4,7 @@ mod init;
 mod manual;
 mod parked;
 mod publication;
+mod recover;
 mod run;
 mod tail;
 
@@ -42,6 +43,8 @@ enum Command {
     Tail(tail::Args),
     /// Look at, retry or drop the events that could not be sent
     Parked(parked::Args),
+    /// Resume after a lost slot or another gap, publishing what was missed
+    Recover(recover::Args),
     /// Manage the publication that the relay reads
     #[command(subcommand)]
     Publication(publication::Command),
@@ -58,6 +61,7 @@ impl Cli {
             Command::Run => run::execute(file).await,
             Command::Tail(args) => tail::execute(file, args).await,
             Command::Parked(args) => parked::execute(file, args).await,
+            Command::Recover(args) => recover::execute(file, args).await,
             Command::Publication(command) => publication::execute(file, command).await,
             Command::Manual(args) => manual::execute(args),
         }

@@ -34,7 +34,11 @@ impl Pipeline {
                 Some(Item::Event(event)) => {
                     let origin = event.place.origin().copied();
                     witness.take_if(|witness| Some(*witness) == origin);
-                    if origin.is_some_and(|origin| Position::after(&origin) <= committed.position) {
+                    if let Some(origin) = origin.filter(|it| Position::after(it) <= committed.position) {
+                        // After a failover there is no witness, and the old log may itself have been restored.
+                        if committed.witness.is_none() && origin.committed_at > committed.not_after {
+                            return Ok(false);
+                        }
                         self.pass_over(&event, &committed);
                     } else if witness.is_none() {
                         // The first event of a new timeline.

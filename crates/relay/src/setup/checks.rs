@@ -3,7 +3,7 @@
 use outboxd_checkpoint::migrations;
 use tokio_postgres::Client;
 
-use super::{planned_publication, planned_slot, publication};
+use super::{pending, planned_publication, planned_slot, publication};
 use crate::outbox::reading_error;
 use crate::slot::Slot;
 use crate::{Deployment, Error, Outbox, Outboxes, Result, marking};
@@ -22,8 +22,7 @@ pub async fn ensure_logical(sql: &Client) -> Result<()> {
 /// Tries `pending`, `order_by` and `after_publish` on no rows.
 pub async fn ensure_statements_work(sql: &Client, outbox: &Outbox) -> Result<()> {
     if outbox.table.is_some() {
-        let pending = outbox.config.pending.as_deref().unwrap_or("true");
-        let query = format!("{} LIMIT 0", outbox.query(&format!("({pending}\n)")));
+        let query = format!("{} LIMIT 0", outbox.query(&pending(outbox)));
         sql.query_typed(&query, &[]).await.map_err(|error| match error.code().map(|code| code.code()) {
             Some("42501") => reading_error(&outbox.name, error),
             _ => Error::from(error).context(format!("pending or order_by does not fit {}", outbox.name)),
@@ -53,6 +52,7 @@ pub async fn ensure_startable(
 ) -> Result<()> {
     let (name, publication) = (planned_slot(deployment), planned_publication(deployment));
     let named = deployment.config.postgres.slot.is_some();
+    ensure_not_moved(deployment).await?;
     let has_publication = publication::exists(&deployment.sql, publication).await?;
     let fault = match slot {
         Some(Slot { usable_here: false, .. }) => Some(format!(
@@ -84,6 +84,24 @@ pub async fn ensure_startable(
         publication::ensure_complete(deployment, publication).await?;
     }
     ensure_state_is_private(deployment).await
+}
+
+/// The default name follows the database's. So in a renamed or restored database the relay would
+/// overlook its own state, and start afresh past a gap.
+pub(crate) async fn ensure_not_moved(deployment: &Deployment) -> Result<()> {
+    if deployment.config.name.is_some() || migrations::version(&deployment.sql).await? == 0 {
+        return Ok(());
+    }
+    let outboxes = Outboxes::resolve(&deployment.sql, &deployment.config).await?;
+    let tables: Vec<_> = outboxes.tables().map(|(_, table)| &table.name).collect();
+    let query = "SELECT min(name) FROM outboxd.pipeline WHERE name <> $1 AND fingerprint -> 'tables' ?| $2";
+    match deployment.sql.query_one_scalar::<Option<String>, _>(query, &[&deployment.name, &tables]).await? {
+        None => Ok(()),
+        Some(other) => Err(Error::Config(format!(
+            "pipeline {other} already relays these tables, perhaps from when the database had another name; \
+             set name = \"{other}\" to go on with it, or any other name to start a second one"
+        ))),
+    }
 }
 
 /// A subscriber that lacks our tables would stop at our first write.

@@ -81,14 +81,15 @@ pub(crate) async fn first_start(
         slot::drop(&deployment.sql, &slot_name).await?;
         existing = None;
     }
+    slot::make_failover(deployment, &slot_name).await?;
     let fingerprint = publication::ensure_complete(deployment, &publication).await?;
     let sample = Sample::take(&deployment.sql).await?;
 
     // Whoever read an adopted slot before us has sent the rows up to its position.
     let taking_over = existing.is_some() && !ours && deployment.config.postgres.slot.is_some();
-    let pending: Vec<_> = outboxes.iter().filter(|outbox| !taking_over && may_have_pending(outbox)).collect();
+    let to_copy: Vec<_> = outboxes.iter().filter(|outbox| !taking_over && may_have_pending(outbox)).collect();
     let (start, snapshot) = match existing.and_then(|slot| slot.confirmed) {
-        Some(start) if pending.is_empty() => (start, None),
+        Some(start) if to_copy.is_empty() => (start, None),
         Some(start) => (start, Some(temporary_slot(deployment, &mut connection).await?.snapshot)),
         None => {
             let created = create_slot(deployment, &mut connection, &slot_name).await?;
@@ -99,7 +100,7 @@ pub(crate) async fn first_start(
     let mut writer = deployment.duplicate().await?;
     let transaction = writer.sql.transaction().await?;
     let rows = match snapshot {
-        Some(snapshot) => stage_pending(deployment, &transaction, &snapshot, &pending, &publication).await?,
+        Some(snapshot) => stage_pending(deployment, &transaction, &snapshot, &to_copy, &publication).await?,
         None => 0,
     };
     restart_at(&transaction, &deployment.name, connection.system(), start, &fingerprint, sample).await?;
@@ -199,6 +200,12 @@ async fn register(
         publication::create(transaction.client(), &publication, outboxes).await?;
     }
     Ok(transaction.commit().await?)
+}
+
+/// SQL for the rows to publish from a table that is new to the pipeline. Without `pending` the table
+/// was empty a moment ago, so any row is new.
+pub(crate) fn pending(outbox: &Outbox) -> String {
+    format!("({}\n)", outbox.config.pending.as_deref().unwrap_or("true"))
 }
 
 fn may_have_pending(outbox: &Outbox) -> bool {

@@ -7,6 +7,7 @@ use tokio_postgres::Client;
 use tokio_postgres::types::Json;
 
 use crate::guard::Fingerprint;
+use crate::outbox::server_version;
 use crate::{Deployment, Error, Outboxes, Result};
 
 /// Inserts only, so that the application's updates and deletes need no replica identity.
@@ -34,7 +35,7 @@ pub async fn create(sql: &Client, name: &str, outboxes: &Outboxes) -> Result<()>
 /// Checks that the publication carries every insert into the configured tables, and returns its fingerprint.
 pub async fn ensure_complete(deployment: &Deployment, name: &str) -> Result<Fingerprint> {
     let sql = &deployment.sql;
-    let fingerprint = Fingerprint::take(sql, &deployment.config, name).await?;
+    let mut fingerprint = Fingerprint::take(sql, &deployment.config, name).await?;
     let tables: Vec<_> = fingerprint.tables.values().map(|table| table.oid).collect();
     let query = "SELECT pubinsert, (
             SELECT string_agg(c.oid::regclass::text, ', ') FROM pg_class c JOIN pg_namespace n ON n.oid = c.relnamespace
@@ -43,7 +44,10 @@ pub async fn ensure_complete(deployment: &Deployment, name: &str) -> Result<Fing
         FROM pg_publication p WHERE pubname = $1";
     let quoted = quote_ident(name);
     let fault = match sql.query_opt(query, &[&name, &tables]).await? {
-        None => Some(format!("publication {name} does not exist")),
+        None => {
+            let tables: Vec<_> = fingerprint.tables.keys().map(String::as_str).collect();
+            Some(format!("publication {name} does not exist ({})", definition(name, &tables)))
+        }
         Some(row) if !row.try_get::<_, bool>(0)? => Some(format!(
             "publication {name} leaves out inserts; add them with ALTER PUBLICATION {quoted} SET (publish = ...)"
         )),
@@ -54,7 +58,67 @@ pub async fn ensure_complete(deployment: &Deployment, name: &str) -> Result<Fing
             None => fingerprint.faults(name).next(),
         },
     };
-    fault.map_or(Ok(fingerprint), |fault| Err(Error::Config(fault)))
+    if let Some(fault) = fault {
+        return Err(Error::Config(fault));
+    }
+    for (outbox, table) in Outboxes::resolve(sql, &deployment.config).await?.tables() {
+        let Entry { filter, columns } = Entry::find(sql, name, table.oid).await?.unwrap_or_default();
+        let mut sent = table.router_columns();
+        sent.retain(|column| columns.as_ref().is_none_or(|listed| listed.contains(&column.name)));
+        if let Err(error) = outbox.config.mapping.compile(&sent) {
+            return Err(Error::Config(format!(
+                "publication {name} sends only some columns of {}: {error}; list the table in it without columns",
+                table.name
+            )));
+        }
+        fingerprint.tables.entry(table.name.clone()).and_modify(|watched| watched.filter = filter);
+    }
+    Ok(fingerprint)
+}
+
+/// How a publication lists a table.
+#[derive(Default, PartialEq, Eq)]
+pub(super) struct Entry {
+    filter: Option<String>,
+    columns: Option<Vec<String>>,
+}
+
+impl Entry {
+    pub(super) async fn find(sql: &Client, publication: &str, table: u32) -> Result<Option<Self>> {
+        let details = match server_version(sql).await? {
+            ..150000 => "NULL::text, NULL::text[]",
+            _ => "pg_get_expr(prqual, prrelid),
+                (SELECT array_agg(attname::text) FROM pg_attribute WHERE attrelid = prrelid AND attnum = ANY (prattrs))",
+        };
+        let query = format!(
+            "SELECT {details} FROM pg_publication_rel JOIN pg_publication p ON p.oid = prpubid WHERE pubname = $1 AND prrelid = $2"
+        );
+        let row = sql.query_opt(&query, &[&publication, &table]).await?;
+        row.map(|row| Ok(Self { filter: row.try_get(0)?, columns: row.try_get(1)? })).transpose()
+    }
+}
+
+/// Makes the relay's own publication anew, unless it is as it should be. `known` has the row filters to keep.
+pub(crate) async fn mend(sql: &Client, name: &str, outboxes: &Outboxes, known: &Fingerprint) -> Result<bool> {
+    let options = "SELECT FROM pg_publication WHERE pubname = $1 AND pubinsert AND pubviaroot
+        AND NOT (pubupdate OR pubdelete OR pubtruncate)";
+    let mut is_intact = sql.query_opt(options, &[&name]).await?.is_some();
+    let mut tables = Vec::new();
+    for (_, table) in outboxes.tables() {
+        let filter = known.tables.get(&table.name).and_then(|watched| watched.filter.clone());
+        tables.push(filter.as_ref().map_or(table.name.clone(), |it| format!("{} WHERE ({it})", table.name)));
+        is_intact &= Entry::find(sql, name, table.oid).await? == Some(Entry { filter, columns: None });
+    }
+    if !is_intact {
+        let tables: Vec<_> = tables.iter().map(String::as_str).collect();
+        let statements =
+            format!("DROP PUBLICATION IF EXISTS {}; {}", quote_ident(name), definition(name, &tables));
+        sql.batch_execute(&statements).await.map_err(|error| {
+            Error::from(error)
+                .context(format!("cannot mend the publication (the table's owner can: {statements})"))
+        })?;
+    }
+    Ok(!is_intact)
 }
 
 /// A move that the leader makes once its position has passed `at`.

@@ -6,30 +6,61 @@ use tokio_postgres::Client;
 use tokio_postgres::types::Json;
 
 use super::{checks, may_have_pending, publication, stage_pending, temporary_slot};
+use crate::catalog::Table;
 use crate::guard::Fingerprint;
 use crate::{Deployment, Error, Outboxes, Result};
+
+/// A stored fingerprint, under the names that its tables have in the configuration now.
+pub(crate) struct Known {
+    pub(crate) fingerprint: Fingerprint,
+    renamed: Vec<(String, String)>,
+}
+
+impl Known {
+    /// Refuses a configuration that would skip a table's events by oversight.
+    pub(crate) async fn load(sql: &Client, state: &State, outboxes: &Outboxes) -> Result<Self> {
+        let (stored, publication) = (Fingerprint::stored(state)?, &state.publication);
+        let (mut fingerprint, mut renamed) = (stored.clone(), Vec::new());
+        for (name, watched) in stored.tables.iter().filter(|(name, _)| outboxes.get(name).is_none()) {
+            fingerprint.tables.remove(name);
+            // By name, since a restored table has another OID.
+            let by_name = Table::find(sql, name).await?.map(|table| table.oid);
+            let successor = outboxes.tables().find(|(_, table)| table.oid == watched.oid);
+            if let Some((_, table)) = successor {
+                fingerprint.tables.insert(table.name.clone(), watched.clone());
+                renamed.push((name.clone(), table.name.clone()));
+            } else if !state.publication_adopted
+                && is_member(sql, publication, by_name.unwrap_or(watched.oid)).await?
+            {
+                return Err(Error::Config(format!(
+                    "{name} is part of this pipeline but not of the configuration, so its events would be skipped; \
+                     put it back, or run ALTER PUBLICATION {} DROP TABLE {name}",
+                    quote_ident(publication)
+                )));
+            }
+        }
+        Ok(Self { fingerprint, renamed })
+    }
+
+    /// Moves what is stored about renamed tables to their new names.
+    pub(crate) async fn store_names(&self, sql: &Client, pipeline: &str) -> Result<()> {
+        for (from, to) in &self.renamed {
+            for table in ["backfill", "unmarked", "parked", "dropped"] {
+                let update =
+                    format!("UPDATE outboxd.{table} SET outbox = $3 WHERE pipeline = $1 AND outbox = $2");
+                sql.execute(&update, &[&pipeline, from, to]).await?;
+            }
+        }
+        Ok(())
+    }
+}
 
 /// The caller holds the lock, and nobody is streaming.
 pub(crate) async fn reconcile(deployment: &Deployment, state: &State, outboxes: &Outboxes) -> Result<()> {
     let (sql, publication) = (&deployment.sql, &state.publication);
-    let stored = Fingerprint::stored(state)?;
-    let mut fingerprint = stored.clone();
+    let known = Known::load(sql, state, outboxes).await?;
+    let mut fingerprint = known.fingerprint.clone();
     let mut writer = deployment.duplicate().await?;
-
-    let mut renamed = Vec::new();
-    for (name, watched) in stored.tables.iter().filter(|(name, _)| outboxes.get(name).is_none()) {
-        fingerprint.tables.remove(name);
-        if let Some((_, table)) = outboxes.tables().find(|(_, table)| table.oid == watched.oid) {
-            fingerprint.tables.insert(table.name.clone(), watched.clone());
-            renamed.push((name, &table.name));
-        } else if !state.publication_adopted && is_member(sql, publication, watched.oid).await? {
-            return Err(Error::Config(format!(
-                "{name} is part of this pipeline but not of the configuration, so its events would be skipped; \
-                 put it back, or run ALTER PUBLICATION {} DROP TABLE {name}",
-                quote_ident(publication)
-            )));
-        }
-    }
 
     let mut added: Vec<_> =
         outboxes.tables().filter(|(_, table)| !fingerprint.tables.contains_key(&table.name)).collect();
@@ -60,9 +91,7 @@ pub(crate) async fn reconcile(deployment: &Deployment, state: &State, outboxes: 
         let added: Vec<_> = added.iter().map(|(outbox, _)| *outbox).collect();
         stage_pending(deployment, &transaction, &snapshot, &added, publication).await?;
     }
-    for (from, to) in renamed {
-        rename(transaction.client(), &deployment.name, from, to).await?;
-    }
+    known.store_names(transaction.client(), &deployment.name).await?;
     let update = "UPDATE outboxd.pipeline SET fingerprint = $2, term = 0 WHERE name = $1";
     transaction.execute(update, &[&deployment.name, &Json(&fingerprint)]).await?;
     Ok(transaction.commit().await?)
@@ -74,16 +103,6 @@ pub(crate) fn agree(fingerprint: &Fingerprint, outboxes: &Outboxes) -> bool {
         && outboxes.tables().all(|(_, table)| fingerprint.tables.contains_key(&table.name))
 }
 
-/// Moves an outbox's stored rows to its table's new name.
-pub(crate) async fn rename(sql: &Client, pipeline: &str, from: &str, to: &str) -> Result<()> {
-    for table in ["backfill", "unmarked", "parked", "dropped"] {
-        let update = format!("UPDATE outboxd.{table} SET outbox = $3 WHERE pipeline = $1 AND outbox = $2");
-        sql.execute(&update, &[&pipeline, &from, &to]).await?;
-    }
-    Ok(())
-}
-
 async fn is_member(sql: &Client, publication: &str, table: u32) -> Result<bool> {
-    let query = "SELECT FROM pg_publication_rel r JOIN pg_publication p ON p.oid = r.prpubid WHERE pubname = $1 AND prrelid = $2";
-    Ok(sql.query_opt(query, &[&publication, &table]).await?.is_some())
+    Ok(publication::Entry::find(sql, publication, table).await?.is_some())
 }

@@ -3,6 +3,8 @@
 //! A [`Fingerprint`] records what the stream depends on, down to the identity of catalog rows, so that
 //! a change shows even after it has been undone. It is compared before each checkpoint.
 
+mod leaf;
+
 use std::collections::BTreeMap;
 
 use outboxd_checkpoint::State;
@@ -12,15 +14,18 @@ use serde::{Deserialize, Serialize};
 use tokio_postgres::Client;
 use tokio_postgres::types::Type;
 
+use self::leaf::Contents;
+pub use self::leaf::Leaf;
 use crate::catalog::Table;
 use crate::error::damaged;
-use crate::outbox::server_version;
 use crate::{Error, Result};
 
 #[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Fingerprint {
     /// The publication's OID and row version.
     publication: Option<(u32, String)>,
+    /// Rows come under the names of their partitions.
+    pub(crate) sends_leaf_names: bool,
     /// By full name.
     pub tables: BTreeMap<String, Watched>,
 }
@@ -33,62 +38,100 @@ pub struct Watched {
     columns: Vec<Column>,
     /// The tables that hold its rows: itself or its partitions, those since dropped included.
     pub leaves: BTreeMap<u32, Leaf>,
+    /// The publication's row filter, so that `recover` can put it back. Not compared, since reading it takes a lock.
+    pub(crate) filter: Option<String>,
 }
 
-#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Leaf {
-    pub name: String,
-    logged: bool,
-    /// The catalog row that puts it in the publication; zero under FOR ALL TABLES.
-    membership: Option<u32>,
-    /// The transaction that attached it, if that was not the one that created it.
-    attached_by: Option<String>,
-}
+impl Watched {
+    /// Whether the log's `relation` is, or once was, this table or a partition of it.
+    pub(crate) fn includes(&self, relation: u32) -> bool {
+        self.oid == relation || self.leaves.contains_key(&relation)
+    }
 
-impl Leaf {
-    /// Why its rows do not reach the stream.
-    fn fault(&self, publication: &str) -> Option<String> {
-        let name = &self.name;
-        match self {
-            Self { logged: false, .. } => Some(format!(
-                "{name} is unlogged or foreign, so its rows never reach the log (ALTER TABLE {name} SET LOGGED)"
-            )),
-            Self { membership: None, .. } => Some(format!(
-                "{name} is not in publication {publication} (ALTER PUBLICATION {} ADD TABLE {name})",
-                outboxd_connect::quote_ident(publication)
-            )),
-            _ => None,
+    /// The leaves that have been part of the table without a break from then until `now`.
+    pub(crate) fn lasting_leaves(&self, now: &Self) -> Vec<u32> {
+        let lasted = |(oid, leaf): &(&u32, &Leaf)| {
+            self.oid == now.oid
+                && self.leaves.get(oid).is_some_and(|known| known.attached_by == leaf.attached_by)
+        };
+        now.leaves.iter().filter(lasted).map(|(oid, _)| *oid).collect()
+    }
+
+    /// Why a leaf that is new or has changed holds rows that the stream will not give.
+    async fn hidden_rows(&self, sql: &Client, table: &str, oid: u32, leaf: &Leaf) -> Result<Option<String>> {
+        let (known, name) = (self.leaves.get(&oid), &leaf.name);
+        let attached_by =
+            leaf.attached_by.as_ref().filter(|_| known.is_none_or(|it| it.attached_by != leaf.attached_by));
+        let written_by =
+            leaf.written_by.as_ref().filter(|_| known.is_none_or(|it| it.written_by != leaf.written_by));
+        if attached_by.is_none() && written_by.is_none() {
+            return Ok(None);
         }
+        let Some(contents) = Contents::of(sql, table, oid).await? else { return Ok(None) };
+        if let Some(attachment) = attached_by {
+            if contents.predate(attachment).await? {
+                return Ok(Some(format!("{name} already held rows when it was attached to {table}")));
+            } else if contents.may_be_ignored(attachment).await? {
+                return Ok(Some(format!(
+                    "{name} was written to before it was attached to {table}, and Postgres 14 then leaves its rows out"
+                )));
+            }
+        }
+        // A change of columns rewrites a table too. They are read afresh, as it may have committed just now.
+        if let Some(xid) = written_by
+            && Table::find(sql, table).await?.is_some_and(|now| now.router_columns() == self.columns)
+            && contents.were_rewritten_by(xid).await?
+        {
+            return Ok(Some(format!("{name} has been rewritten, as after being unlogged for a while")));
+        }
+        Ok(None)
     }
 }
 
 impl Fingerprint {
     /// How the publication and the configured tables stand now. Missing ones are left out.
     pub async fn take(sql: &Client, config: &Config, publication: &str) -> Result<Self> {
-        let query = "SELECT oid, xmin::text FROM pg_publication WHERE pubname = $1";
+        let query = "SELECT oid, xmin::text, NOT pubviaroot FROM pg_publication WHERE pubname = $1";
         let row = sql.query_typed_opt(query, &[(&publication, Type::TEXT)]).await?;
+        let sends_leaf_names = row.as_ref().map_or(Ok(false), |row| row.try_get(2))?;
         let identity = row.map(|row| Ok::<_, Error>((row.try_get(0)?, row.try_get(1)?))).transpose()?;
         let mut tables = BTreeMap::new();
         for outbox in &config.outboxes {
             if let Source::Table(configured_as) = &outbox.source
                 && let Some(table) = Table::find(sql, configured_as).await?
             {
-                let (columns, leaves) = (table.router_columns(), leaves(sql, table.oid, publication).await?);
+                let (columns, leaves) =
+                    (table.router_columns(), Leaf::all(sql, table.oid, publication).await?);
                 tables.insert(
                     table.name,
-                    Watched { oid: table.oid, configured_as: configured_as.clone(), columns, leaves },
+                    Watched {
+                        oid: table.oid,
+                        configured_as: configured_as.clone(),
+                        columns,
+                        leaves,
+                        filter: None,
+                    },
                 );
             }
         }
-        Ok(Self { publication: identity, tables })
+        Ok(Self { publication: identity, sends_leaf_names, tables })
     }
 
     pub fn stored(state: &State) -> Result<Self> {
         Option::deserialize(&state.fingerprint).map(Option::unwrap_or_default).map_err(damaged)
     }
 
-    pub fn has_leaf(&self, table: &str, oid: u32) -> bool {
-        self.tables.get(table).is_some_and(|table| table.leaves.contains_key(&oid))
+    /// Advice for a configured table that now goes by another name.
+    pub(crate) async fn new_name(&self, sql: &Client) -> Result<Option<String>> {
+        let query = "SELECT oid::regclass::text FROM pg_class WHERE oid = $1 AND to_regclass($2) IS NULL";
+        for (name, table) in &self.tables {
+            if let Some(new) = sql.query_opt_scalar::<String, _>(query, &[&table.oid, name]).await? {
+                return Ok(Some(format!(
+                    "table {name} is now called {new}; change `table` to that, or rename it back"
+                )));
+            }
+        }
+        Ok(None)
     }
 
     /// Why some of the tables' rows would not reach the stream.
@@ -127,9 +170,7 @@ impl Fingerprint {
                 ))));
             }
             for (oid, leaf) in &table.leaves {
-                let is_new = before.leaves.get(oid).is_none_or(|known| known.attached_by != leaf.attached_by);
-                if is_new && came_with_rows(sql, leaf).await? {
-                    let reason = format!("{} already held rows when it was attached to {name}", leaf.name);
+                if let Some(reason) = before.hidden_rows(sql, name, *oid, leaf).await? {
                     return Ok(Err(Breach::Silent(reason)));
                 }
             }
@@ -201,53 +242,4 @@ pub(crate) async fn enforce(
             Err(Error::gap(reason))
         }
     }
-}
-
-/// Walks `pg_inherits` rather than `pg_partition_tree`, which would wait for locks.
-async fn leaves(sql: &Client, table: u32, publication: &str) -> Result<BTreeMap<u32, Leaf>> {
-    let by_schema = match server_version(sql).await? {
-        ..150000 => "",
-        _ => "UNION ALL SELECT s.oid FROM pg_publication_namespace s JOIN pg_class a ON a.relnamespace = s.pnnspid
-              WHERE s.pnpubid = p.oid AND a.oid = ANY (lineage.oids)",
-    };
-    let query = format!(
-        "WITH RECURSIVE tree(oid, attached_by) AS (
-            SELECT $1, NULL::text
-            UNION ALL SELECT i.inhrelid, i.xmin::text FROM pg_inherits i JOIN tree ON i.inhparent = tree.oid)
-         SELECT c.oid, format('%I.%I', n.nspname, c.relname), c.relkind = 'r' AND c.relpersistence = 'p',
-            CASE WHEN p.puballtables THEN 0::oid ELSE (SELECT min(oid) FROM (
-                SELECT r.oid FROM pg_publication_rel r WHERE r.prpubid = p.oid AND r.prrelid = ANY (lineage.oids)
-                {by_schema}) memberships) END,
-            nullif(tree.attached_by, t.xmin::text)
-         FROM tree JOIN pg_class c USING (oid) JOIN pg_namespace n ON n.oid = c.relnamespace
-         JOIN pg_type t ON t.oid = c.reltype LEFT JOIN pg_publication p ON p.pubname = $2,
-         LATERAL (SELECT c.oid || ARRAY(SELECT relid::oid FROM pg_partition_ancestors(c.oid))) lineage(oids)
-         WHERE c.relkind <> 'p'"
-    );
-    let leaf = |row: &tokio_postgres::Row| {
-        let leaf = Leaf {
-            name: row.try_get(1)?,
-            logged: row.try_get(2)?,
-            membership: row.try_get(3)?,
-            attached_by: row.try_get(4)?,
-        };
-        Ok((row.try_get(0)?, leaf))
-    };
-    sql.query_typed(&query, &[(&table, Type::OID), (&publication, Type::TEXT)])
-        .await?
-        .iter()
-        .map(leaf)
-        .collect()
-}
-
-/// Rows that a table holds when it is attached are never sent.
-async fn came_with_rows(sql: &Client, leaf: &Leaf) -> Result<bool> {
-    let Some(attached_by) = &leaf.attached_by else { return Ok(false) };
-    // Through the root, since the relay's role need have no right on the partition itself.
-    let root = "SELECT coalesce(pg_partition_root($1::text::regclass), $1::text::regclass)::text";
-    let root: String = sql.query_one_scalar(root, &[&leaf.name]).await?;
-    let older = format!(
-        "SELECT EXISTS (SELECT FROM {root} WHERE tableoid = $1::text::regclass AND age(xmin) >= age($2::text::xid))"
-    );
-    Ok(sql.query_one_scalar(&older, &[&leaf.name, attached_by]).await?)
 }

@@ -1,0 +1,87 @@
+use std::process::ExitCode;
+
+use outboxd_relay::printable;
+use outboxd_relay::recover::{self, Recovery, Report};
+use serde_json::json;
+
+use super::ConfigFile;
+use crate::terminal;
+
+#[derive(clap::Args)]
+pub(super) struct Args {
+    /// Publish only the rows that also meet this SQL condition, where you know that the others were sent
+    #[arg(long = "where", value_name = "SQL")]
+    only: Option<String>,
+    /// Say what happened and how many rows would be published, and change nothing
+    #[arg(long)]
+    dry_run: bool,
+    /// Do not ask first
+    #[arg(long)]
+    yes: bool,
+    /// Print the result as JSON
+    #[arg(long)]
+    json: bool,
+}
+
+pub(super) async fn execute(file: &ConfigFile, args: Args) -> anyhow::Result<ExitCode> {
+    let deployment = file.connect().await?;
+    let show =
+        |json, text: String| if args.json { terminal::print_json(&json) } else { terminal::print(text) };
+    let Some(recovery) = Recovery::prepare(deployment.duplicate().await?, args.only.as_deref()).await? else {
+        let state = deployment.ready_state().await?;
+        let waiting = state.backfill_total.saturating_sub(state.progress.backfill);
+        let text = format!("There is no gap, and nothing was changed.{}", still_waiting(waiting));
+        show(json!({ "gap": false, "waiting": waiting }), text)?;
+        return Ok(ExitCode::SUCCESS);
+    };
+
+    let (reason, rows) = (&recovery.gap.reason, recovery.count_rows().await?);
+    let what_happened = format!("What happened: {}.", printable(reason.as_bytes()));
+    if args.dry_run {
+        let text = format!("{what_happened}\nAbout {rows} rows would be published. Nothing was changed.");
+        show(json!({ "gap": true, "reason": reason, "rows": rows }), text)?;
+        return Ok(ExitCode::SUCCESS);
+    }
+    let question = format!("{what_happened}\nPublish about {rows} rows, some perhaps again, and resume?");
+    terminal::confirm(&question, args.yes)?;
+
+    let report = recovery.stage().await?;
+    // Said before publishing, which may fail: a second run would find no gap, and not say it.
+    if !args.json {
+        terminal::print(format!("{what_happened}\n{}", describe(&report)))?;
+    }
+    let waiting = recover::publish(&deployment, &terminal::stop_signal()?).await?;
+    let mut json = serde_json::to_value(&report)?;
+    (json["gap"], json["waiting"]) = (true.into(), waiting.into());
+    let done = "Everything is published. Start `outboxd run`.";
+    show(
+        json,
+        if waiting == 0 { done.to_owned() } else { format!("The gap is closed.{}", still_waiting(waiting)) },
+    )?;
+    Ok(if waiting == 0 { ExitCode::SUCCESS } else { ExitCode::FAILURE })
+}
+
+fn describe(report: &Report) -> String {
+    let Report { slot, position, from_tables, from_log, left_out, .. } = report;
+    let mut lines = Vec::new();
+    lines.extend(report.publication_mended.then(|| "Mended the publication.".to_owned()));
+    lines.push(match report.slot_created {
+        true => format!("Created slot {slot} at {position}."),
+        false => format!("Slot {slot} resumes at {position}."),
+    });
+    lines.push(format!(
+        "To publish: {from_tables} rows from the tables, of which some may be repeats, and {from_log} events that only the log had."
+    ));
+    lines.extend(
+        (*left_out > 0).then(|| format!("Left out: {left_out} rows that are parked or were dropped.")),
+    );
+    lines.extend(report.unknown.iter().map(|it| format!("Cannot be known: {}", printable(it.as_bytes()))));
+    lines.join("\n")
+}
+
+fn still_waiting(events: u64) -> String {
+    match events {
+        0 => String::new(),
+        _ => format!(" {events} staged events are still to be published; `outboxd run` does that first."),
+    }
+}

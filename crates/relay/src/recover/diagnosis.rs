@@ -1,0 +1,113 @@
+//! Finds what would make `run` stop with a gap, and changes nothing.
+
+use std::time::{Duration, Instant};
+
+use outboxd_checkpoint::State;
+use outboxd_decoder::System;
+use tokio::time::sleep;
+
+use super::selection;
+use crate::guard::{Breach, Fingerprint};
+use crate::setup::{self, checks};
+use crate::slot::{self, Slot};
+use crate::{Deployment, Error, Feed, Gap, Item, Outboxes, Result, Source};
+
+/// Longer than Postgres takes to free the slot of a frozen relay.
+const PATIENCE: Duration = Duration::from_secs(20);
+const POLL: Duration = Duration::from_millis(200);
+
+pub(super) struct Diagnosis {
+    pub(super) gap: Gap,
+    pub(super) state: State,
+    pub(super) system: System,
+    pub(super) guards_hold: bool,
+}
+
+impl Diagnosis {
+    /// `None` if there is no gap. Otherwise it holds the lock, and nobody is streaming.
+    pub(super) async fn make(deployment: &Deployment) -> Result<Option<Self>> {
+        let Deployment { sql, config, name } = deployment;
+        if deployment.state().await?.is_none() {
+            checks::ensure_not_moved(deployment).await?;
+        }
+        let (deadline, mut is_locked) = (Instant::now() + PATIENCE, false);
+        loop {
+            let slot = Slot::find(sql, &deployment.ready_state().await?.slot).await?;
+            let state = deployment.ready_state().await?;
+            let system = deployment.replication().await?.system().clone();
+            let breach = Fingerprint::stored(&state)?.verify(sql, config, &state.publication).await?.err();
+            let guards_hold = breach.is_none();
+            let breach = breach.map(|(Breach::Silent(reason) | Breach::Columns(reason))| reason);
+            let gap = match (slot::ensure_continuous(slot.as_ref(), &state, &system), breach) {
+                (Err(gap), None) => Some(gap),
+                (Err(gap), Some(_)) => Some(Gap { failover: false, ..gap }),
+                (Ok(()), breach) => breach.map(|reason| Gap { reason, failover: false }),
+            };
+
+            let holder = slot.filter(|slot| slot.usable_here).and_then(|slot| slot.active_pid);
+            match (holder, gap) {
+                (Some(_), None) => return Ok(None),
+                (None, Some(gap)) if is_locked => return Ok(Some(Self { gap, state, system, guards_hold })),
+                (None, None) if is_locked => {
+                    return match rehearse(deployment, &state).await {
+                        Err(Error::Gap(gap)) => Ok(Some(Self { gap, state, system, guards_hold })),
+                        outcome => outcome.map(|()| None),
+                    };
+                }
+                (None, _) => is_locked = setup::try_lock(deployment).await?,
+                (Some(_), Some(_)) => {}
+            }
+            if holder.is_none() && is_locked {
+                continue;
+            } else if Instant::now() > deadline {
+                return Err(Error::Transient(match holder {
+                    Some(pid) => format!(
+                        "Postgres process {pid} is reading slot {}; stop the program behind it, and try again",
+                        state.slot
+                    ),
+                    None => {
+                        format!("another process is setting up or recovering pipeline {name}; let it finish")
+                    }
+                }));
+            }
+            sleep(POLL).await;
+        }
+    }
+}
+
+/// Reads what the relay would read next, and confirms nothing. Some gaps show only there.
+async fn rehearse(deployment: &Deployment, state: &State) -> Result<()> {
+    if !selection::backfill_is_whole(deployment, state).await? {
+        return Err(Error::gap("rows of the backfill are missing from outboxd.backfill"));
+    }
+    slot::ensure_asynchronous(&deployment.sql, &deployment.application_name()).await?;
+    let (outboxes, from) = (outboxes(deployment, state).await?, state.progress.position);
+    let connection = deployment.replication().await?;
+    let System { history, flushed, .. } = connection.system().clone();
+    let stream = connection.start(&state.slot, &state.publication, from.lsn).await?;
+    let sql = deployment.duplicate().await?.sql;
+    let mut feed = Feed::new(stream, history, from, sql, &outboxes, Fingerprint::stored(state)?)?;
+    let read = async {
+        while feed.fill().await? {
+            while let Some(item) = feed.next().await? {
+                if matches!(item, Item::Reached(lsn) if lsn >= flushed) {
+                    return Ok(());
+                }
+            }
+        }
+        Ok(())
+    };
+    let outcome = read.await;
+    feed.close().await;
+    outcome
+}
+
+/// The configured outboxes. For a table that has been renamed, the error gives its new name.
+pub(super) async fn outboxes(deployment: &Deployment, state: &State) -> Result<Outboxes> {
+    match Outboxes::resolve(&deployment.sql, &deployment.config).await {
+        Err(error @ Error::Config(_)) => {
+            Err(Fingerprint::stored(state)?.new_name(&deployment.sql).await?.map_or(error, Error::Config))
+        }
+        outcome => outcome,
+    }
+}

@@ -1,0 +1,240 @@
+//! Closes a gap: resumes the stream at a new position, and stages what lies before it as a backfill.
+//!
+//! ```text
+//!  stored position                       new position
+//!        |------------- missed ---------------|------- the slot, as usual
+//!           rows in the tables, at the new position's snapshot
+//!           merged with what an old slot can still give
+//! ```
+//!
+//! The gap is recorded first. It is cleared in the one transaction that stages the events and stores the
+//! new position, and no readable slot is touched before that. So an interrupted recovery can start over.
+
+mod diagnosis;
+mod identity;
+mod log;
+mod merge;
+mod publish;
+mod selection;
+
+use std::sync::Arc;
+
+use outboxd_checkpoint::State;
+use outboxd_checkpoint::history::Sample;
+use outboxd_config::Config;
+use outboxd_connect::quote_literal;
+use outboxd_decoder::{Connection, CreatedSlot, Lsn, System};
+pub use publish::publish;
+use serde::Serialize;
+
+use self::diagnosis::Diagnosis;
+use self::log::{Log, OldSlot};
+use self::merge::Merge;
+use self::selection::Selection;
+use crate::guard::Fingerprint;
+use crate::setup::tables::Known;
+use crate::setup::{self, checks, publication};
+use crate::slot::{self, Slot};
+use crate::{Deployment, Gap, Outboxes, Result};
+
+/// A gap, with the right to close it. No relay leads until this is dropped.
+pub struct Recovery {
+    pub gap: Gap,
+    deployment: Deployment,
+    state: State,
+    system: System,
+    /// The publication and the tables have sent every row to the stream.
+    guards_hold: bool,
+    outboxes: Outboxes,
+    known: Known,
+    selection: Selection,
+}
+
+#[derive(Debug, Clone, Serialize)]
+pub struct Report {
+    pub reason: String,
+    pub slot: String,
+    pub slot_created: bool,
+    pub publication_mended: bool,
+    /// Where the stream resumes.
+    pub position: Lsn,
+    /// Rows staged from the tables. Some may have been sent before.
+    pub from_tables: u64,
+    /// Events staged from an old slot: messages, and rows that are no longer in the tables as they were.
+    pub from_log: u64,
+    /// Rows left out because they are parked or were dropped.
+    pub left_out: u64,
+    /// What cannot be known, in sentences.
+    pub unknown: Vec<String>,
+}
+
+impl Recovery {
+    /// `None` if there is no gap. Changes nothing. `only` is an SQL condition that narrows the rows to publish.
+    pub async fn prepare(deployment: Deployment, only: Option<&str>) -> Result<Option<Self>> {
+        let Some(Diagnosis { gap, state, system, guards_hold }) = Diagnosis::make(&deployment).await? else {
+            return Ok(None);
+        };
+        let outboxes = diagnosis::outboxes(&deployment, &state).await?;
+        let known = Known::load(&deployment.sql, &state, &outboxes).await?;
+        for (outbox, table) in outboxes.tables() {
+            if !known.fingerprint.tables.contains_key(&table.name) {
+                checks::ensure_pending_is_known(&deployment.sql, outbox).await?;
+            }
+        }
+        let selection = Selection::new(&deployment, &state, &system, &known.fingerprint, only).await?;
+        Ok(Some(Self { gap, deployment, state, system, guards_hold, outboxes, known, selection }))
+    }
+
+    /// About how many of the tables' rows would be published.
+    pub async fn count_rows(&self) -> Result<u64> {
+        let Deployment { sql, config, .. } = &self.deployment;
+        let now = Fingerprint::take(sql, config, &self.state.publication).await?;
+        self.selection.count(sql, &self.outboxes, &now).await
+    }
+
+    /// Leaves the pipeline ready to run, with the missed events first in line.
+    pub async fn stage(self) -> Result<Report> {
+        let Self { deployment, state, outboxes, known, .. } = &self;
+        let Deployment { sql, name, .. } = deployment;
+        checks::ensure_logical(sql).await?;
+        slot::ensure_asynchronous(sql, &deployment.application_name()).await?;
+        let record = "UPDATE outboxd.pipeline SET gap = coalesce(gap, $2), term = 0, next_publication = NULL WHERE name = $1";
+        sql.execute(record, &[name, &self.gap.reason]).await?;
+
+        let publication_mended = !state.publication_adopted
+            && publication::mend(sql, &state.publication, outboxes, &known.fingerprint).await?;
+        let fingerprint = publication::ensure_complete(deployment, &state.publication).await?;
+        let sample = Sample::take(sql).await?;
+        let old_slot = OldSlot::choose(deployment, state, &self.system).await?;
+        let mut connection = deployment.replication().await?;
+        let (slot, slot_created, start) = self.new_position(&mut connection).await?;
+        let position = start.consistent_point;
+
+        let mut writer = deployment.duplicate().await?;
+        let transaction = writer.sql.transaction().await?;
+        transaction.batch_execute("SET LOCAL synchronous_commit = on").await?;
+        known.store_names(transaction.client(), name).await?;
+        self.selection.discard_broken_backfill(transaction.client(), name).await?;
+        let mut merge = Merge::begin(&transaction, name, outboxes).await?;
+        for (outbox, _) in outboxes.tables() {
+            let reader = crate::backfill::open_snapshot(deployment, &start.snapshot).await?;
+            let scope = outbox.scope(&reader, &state.publication).await?;
+            let condition = format!("{} AND {scope}", self.selection.condition(outbox, &fingerprint)?);
+            merge.add_table(outbox, reader, &condition, old_slot.is_some()).await?;
+        }
+        let mut log_is_whole = false;
+        if let Some(old_slot) = &old_slot {
+            let mut log = Log::open(&self, old_slot, position).await?;
+            while let Some(events) = log.next_batch().await? {
+                merge.add_logged(events, &old_slot.name).await?;
+            }
+            log_is_whole = log.close().await && old_slot.reaches_back;
+        }
+        let counts = merge.finish().await?;
+        setup::restart_at(&transaction, name, connection.system(), position, &fingerprint, sample).await?;
+        let window_continues = log_is_whole && self.guards_hold;
+        if !window_continues {
+            slot::drop(sql, &deployment.replay_slot()).await?;
+        }
+        transaction.commit().await?;
+        if !slot_created {
+            skip_to(deployment, &slot, position).await;
+        }
+
+        Ok(Report {
+            reason: self.gap.reason.clone(),
+            slot,
+            slot_created,
+            publication_mended,
+            position,
+            from_tables: counts.from_tables,
+            from_log: counts.from_log,
+            left_out: counts.left_out,
+            unknown: self.unknown(log_is_whole, &fingerprint),
+        })
+    }
+
+    /// A position and its snapshot, with the slot that serves from there and whether that is new. A slot
+    /// that still works is kept, since it has to outlive the staging of its events.
+    async fn new_position(&self, connection: &mut Connection) -> Result<(String, bool, CreatedSlot)> {
+        let Deployment { sql, name, .. } = &self.deployment;
+        let mut slot = self.state.slot.clone();
+        match Slot::find(sql, &slot).await? {
+            Some(old) if log::is_readable(&old, &self.system) => {
+                slot::make_failover(&self.deployment, &slot).await?;
+                return Ok((slot, false, setup::temporary_slot(&self.deployment, connection).await?));
+            }
+            // As beside the database that this one was copied from.
+            Some(Slot { usable_here: false, .. }) => {
+                let database = "SELECT oid FROM pg_database WHERE datname = current_database()";
+                slot = format!("{name}_{}", sql.query_one_scalar::<u32, _>(database, &[]).await?);
+            }
+            _ => slot::drop(sql, &slot).await?,
+        }
+        let own = "UPDATE outboxd.pipeline SET slot = $2, slot_adopted = false WHERE name = $1";
+        sql.execute(own, &[name, &slot]).await?;
+        let created = setup::create_slot(&self.deployment, connection, &slot).await?;
+        Ok((slot, true, created))
+    }
+
+    fn unknown(&self, log_is_whole: bool, now: &Fingerprint) -> Vec<String> {
+        let since = self.state.stored_at.strftime("%F %T UTC");
+        let mut unknown = Vec::new();
+        if self.outboxes.tables().next().is_some() && !(log_is_whole && self.guards_hold) {
+            unknown.push(format!(
+                "A row that was written after {since} and has been deleted since may have left no trace. Its event is lost."
+            ));
+        }
+        if self.outboxes.iter().any(|outbox| outbox.table.is_none()) && !log_is_whole {
+            unknown.push(format!(
+                "Messages have no table, so some that were emitted after {since} may be lost."
+            ));
+        }
+        for (name, table) in &now.tables {
+            if let (Some(filter), Some(before)) = (&table.filter, self.known.fingerprint.tables.get(name))
+                && before.filter != table.filter
+            {
+                unknown.push(format!(
+                    "The publication has a new filter on {name}. Only rows with {filter} are published."
+                ));
+            }
+        }
+        let (timeline, history) = (self.state.timeline, &self.system.history);
+        if self.system.id != self.state.system_id {
+            unknown.push(format!(
+                "What the old cluster committed after it was copied, at about {since}, is not here."
+            ));
+        } else if let Some(end) = history.shared_until(timeline).filter(|_| timeline != history.current()) {
+            unknown.push(format!(
+                "Kafka may hold events that the new primary lost: those whose outboxd-position lies on timeline \
+                 {timeline} at or past {end}."
+            ));
+        }
+        unknown
+    }
+}
+
+/// What `postgres.auto_recover` does. Any other kind of gap stays for a person.
+pub(crate) async fn after_failover(config: Arc<Config>) -> Result<()> {
+    let Some(recovery) = Recovery::prepare(Deployment::connect(config).await?, None).await? else {
+        return Ok(());
+    };
+    if !recovery.gap.failover {
+        return Err(recovery.gap.into());
+    }
+    let Report { slot, position, from_tables, from_log, unknown, .. } = recovery.stage().await?;
+    tracing::warn!(slot, %position, events = from_tables + from_log, "recovered. {}", unknown.join(" "));
+    Ok(())
+}
+
+/// The relay would skip this much by itself, but a replay window copied from the slot would not.
+async fn skip_to(deployment: &Deployment, slot: &str, position: Lsn) {
+    let advance = format!("SELECT pg_replication_slot_advance({}, '{position}')", quote_literal(slot));
+    if let Err(error) = deployment.sql.batch_execute(&advance).await {
+        tracing::warn!(
+            slot,
+            error = outboxd_connect::describe(&error),
+            "cannot advance the slot; the relay will"
+        );
+    }
+}

@@ -1,0 +1,113 @@
+//! Which of a table's rows may have been missed. In doubt, a row is.
+
+use outboxd_checkpoint::State;
+use outboxd_config::AfterPublish;
+use outboxd_decoder::System;
+use tokio_postgres::Client;
+
+use crate::catalog::Table;
+use crate::guard::Fingerprint;
+use crate::marking::RowKey;
+use crate::outbox::reading_error;
+use crate::window::{self, ALL_ROWS, LogPoint};
+use crate::{Deployment, Outbox, Outboxes, Result, setup};
+
+pub(super) struct Selection {
+    known: Fingerprint,
+    /// SQL for the rows that may have committed after the stored position.
+    recent: String,
+    backfill_is_whole: bool,
+    only: String,
+}
+
+impl Selection {
+    pub(super) async fn new(
+        deployment: &Deployment,
+        state: &State,
+        system: &System,
+        known: &Fingerprint,
+        only: Option<&str>,
+    ) -> Result<Self> {
+        let backfill_is_whole = backfill_is_whole(deployment, state).await?;
+        let recent = match backfill_is_whole {
+            true => window::committed_after(deployment, system, LogPoint::stored(state)).await?,
+            false => ALL_ROWS.to_owned(),
+        };
+        Ok(Self {
+            known: known.clone(),
+            recent,
+            backfill_is_whole,
+            only: only.unwrap_or(ALL_ROWS).to_owned(),
+        })
+    }
+
+    /// `now` is how the tables stand. A row's age says nothing in a table or partition that came later.
+    pub(super) fn condition(&self, outbox: &Outbox, now: &Fingerprint) -> Result<String> {
+        let Self { known, recent, only, .. } = self;
+        let missed = match known.tables.get(&*outbox.name).zip(now.tables.get(&*outbox.name)) {
+            Some((before, now)) => {
+                let lasting: Vec<_> = before.lasting_leaves(now).iter().map(u32::to_string).collect();
+                format!(
+                    "({recent} OR tableoid <> ALL ('{{{}}}')) AND {}",
+                    lasting.join(","),
+                    unmarked(outbox)?
+                )
+            }
+            None => setup::pending(outbox),
+        };
+        Ok(format!("{missed} AND ({only}\n)"))
+    }
+
+    pub(super) async fn count(&self, sql: &Client, outboxes: &Outboxes, now: &Fingerprint) -> Result<u64> {
+        let mut total = 0;
+        for (outbox, Table { name, .. }) in outboxes.tables() {
+            let query = format!("SELECT count(*) FROM {name} WHERE {}", self.condition(outbox, now)?);
+            let rows: i64 =
+                sql.query_one_scalar(&query, &[]).await.map_err(|error| reading_error(name, error))?;
+            total += rows as u64;
+        }
+        Ok(total)
+    }
+
+    /// A backfill with holes cannot go on. Every row is selected in its place.
+    pub(super) async fn discard_broken_backfill(&self, sql: &Client, pipeline: &str) -> Result<()> {
+        if !self.backfill_is_whole {
+            let discard = "WITH gone AS (DELETE FROM outboxd.backfill WHERE pipeline = $1)
+                UPDATE outboxd.pipeline SET backfill_done = backfill_total WHERE name = $1";
+            sql.execute(discard, &[&pipeline]).await?;
+        }
+        Ok(())
+    }
+}
+
+pub(super) async fn backfill_is_whole(deployment: &Deployment, state: &State) -> Result<bool> {
+    let done = state.progress.backfill;
+    let query = "SELECT coalesce(sum(end_row - greatest(first_row, $2)), 0)::bigint FROM outboxd.backfill
+        WHERE pipeline = $1 AND end_row > $2";
+    let staged: i64 = deployment.sql.query_one_scalar(query, &[&deployment.name, &(done as i64)]).await?;
+    Ok(done + staged as u64 >= state.backfill_total)
+}
+
+/// SQL that leaves out the rows marked as sent. `pending` can tell them only if it reads nothing but
+/// the marker: the stream pays it no heed, so a row that fails it for another reason is still owed.
+fn unmarked(outbox: &Outbox) -> Result<String> {
+    let (Some(table), Some(pending), AfterPublish::Set(_)) =
+        (&outbox.table, &outbox.config.pending, &outbox.config.after_publish)
+    else {
+        return Ok(ALL_ROWS.to_owned());
+    };
+    let keyless = Table { key: Vec::new(), ..table.clone() };
+    let untouched = RowKey::new(&keyless, &outbox.config, &outbox.current_shape()?.columns).columns;
+    let mut read = table.columns.iter().filter(|column| mentions(pending, &column.name)).peekable();
+    let reads_only_marker = read.peek().is_some() && read.all(|column| !untouched.contains(&column.name));
+    Ok(if reads_only_marker {
+        format!("{} IS NOT FALSE", setup::pending(outbox))
+    } else {
+        ALL_ROWS.to_owned()
+    })
+}
+
+fn mentions(sql: &str, column: &str) -> bool {
+    let mut words = sql.split(|c: char| !c.is_alphanumeric() && c != '_');
+    words.any(|word| word.eq_ignore_ascii_case(column)) || sql.contains(&outboxd_connect::quote_ident(column))
+}

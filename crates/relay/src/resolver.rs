@@ -1,0 +1,146 @@
+//! Which outbox a relation or a message of the log belongs to.
+
+use std::sync::Arc;
+
+use outboxd_config::{Config, Source};
+use outboxd_connect::Sql;
+use outboxd_decoder::pgoutput::Relation;
+use outboxd_decoder::{Lsn, Origin};
+use outboxd_router::{Column, MappingError};
+
+use crate::catalog::{self, Table};
+use crate::guard::{self, Fingerprint};
+use crate::{Deployment, Error, Outbox, Outboxes, Result, Shape, window};
+
+pub(crate) struct Resolver {
+    sql: Sql,
+    outboxes: Outboxes,
+    fingerprint: Fingerprint,
+    guard: Option<Guard>,
+}
+
+/// Postgres describes a table again after any change to it or its publication. So checking the
+/// fingerprint at each description finds a breach before the first row that follows it.
+struct Guard {
+    config: Arc<Config>,
+    pipeline: String,
+    publication: String,
+    /// Whatever committed below this has been covered by a check.
+    checked_until: Lsn,
+}
+
+/// What a relation's rows are to us.
+pub(crate) struct Resolved<'a> {
+    pub(crate) outbox: &'a Outbox,
+    /// False for a table that only looks like a former partition of the outbox.
+    is_certain: bool,
+    pub(crate) shape: Result<Arc<Shape>, MappingError>,
+}
+
+impl Resolver {
+    /// `fingerprint` knows the tables and partitions that have since been dropped.
+    pub(crate) fn new(sql: Sql, outboxes: &Outboxes, fingerprint: Fingerprint) -> Self {
+        Self { sql, outboxes: outboxes.clone(), fingerprint, guard: None }
+    }
+
+    pub(crate) fn guard(&mut self, deployment: &Deployment, publication: &str) {
+        let (config, pipeline) = (deployment.config.clone(), deployment.name.clone());
+        self.guard =
+            Some(Guard { config, pipeline, publication: publication.to_owned(), checked_until: Lsn(0) });
+    }
+
+    /// `None` for a table that is not ours. Any doubt is a gap.
+    pub(crate) async fn shape(&mut self, relation: &Relation, row: &Origin) -> Result<Option<Arc<Shape>>> {
+        if let Some(guard) = self.guard.as_mut().filter(|guard| row.commit_lsn >= guard.checked_until) {
+            guard.checked_until = window::log_end(&self.sql).await?;
+            let Guard { config, pipeline, publication, .. } = guard;
+            self.fingerprint =
+                guard::enforce(&self.fingerprint, &self.sql, config, pipeline, publication).await?;
+        }
+        match self.resolve(relation, row).await? {
+            None => Ok(None),
+            Some(Resolved { is_certain: true, shape: Ok(shape), .. }) => Ok(Some(shape)),
+            Some(Resolved { is_certain: true, shape: Err(error), outbox }) => {
+                Err(Error::gap(format!("rows of {} in the log do not fit the mapping: {error}", outbox.name)))
+            }
+            Some(Resolved { outbox, .. }) => Err(Error::gap(format!(
+                "the log holds rows of {}.{}, which has since been dropped or detached; it looks like a \
+                 partition of {}, and recovery takes it for one",
+                relation.schema, relation.name, outbox.name
+            ))),
+        }
+    }
+
+    /// `row` is the first row since the description.
+    pub(crate) async fn resolve(&self, relation: &Relation, row: &Origin) -> Result<Option<Resolved<'_>>> {
+        let Some(((outbox, table), is_certain)) = self.owner(relation, row).await? else { return Ok(None) };
+        let columns = catalog::resolve_domains(&self.sql, &relation.columns).await?;
+        let shape =
+            outbox.shape(&columns).or_else(|error| outbox.shape(&renamed(&columns, table)).or(Err(error)));
+        Ok(Some(Resolved { outbox, is_certain, shape }))
+    }
+
+    /// An adopted publication may send partitions under their own names, and other tables too.
+    async fn owner(&self, relation: &Relation, row: &Origin) -> Result<Option<((&Outbox, &Table), bool)>> {
+        let by_oid = |oid: u32| {
+            let was_part = |name| self.fingerprint.tables.get(name).is_some_and(|known| known.includes(oid));
+            let found = self.outboxes.tables().find(|(_, table)| table.oid == oid || was_part(&table.name));
+            found.map(|owner| (owner, true))
+        };
+        if let Some(owner) = by_oid(relation.oid) {
+            return Ok(Some(owner));
+        }
+        if let Some(owner) = catalog::lineage(&self.sql, relation.oid).await?.into_iter().find_map(by_oid) {
+            return Ok(Some(owner));
+        }
+        let alike = |(_, table): &(_, &Table)| {
+            table.partitioned
+                && table.columns.len() == relation.columns.len()
+                && relation.columns.iter().all(|(name, _)| table.column(name).is_some())
+        };
+        Ok(match self.outboxes.tables().find(alike).filter(|_| self.fingerprint.sends_leaf_names) {
+            Some(owner) if catalog::may_have_left(&self.sql, relation.oid, row.xid).await? => {
+                Some((owner, false))
+            }
+            _ => None,
+        })
+    }
+}
+
+/// The log's columns under their present names. A renamed column keeps its place and its type.
+fn renamed(logged: &[Column], table: &Table) -> Vec<Column> {
+    let current = table.router_columns();
+    let lacks = |columns: &[Column], name: &str| columns.iter().all(|column| column.name != name);
+    let follow = |(place, old): (usize, &Column)| {
+        let is_successor = |new: &&Column| {
+            new.type_oid == old.type_oid && lacks(&current, &old.name) && lacks(logged, &new.name)
+        };
+        current.get(place).filter(is_successor).unwrap_or(old).clone()
+    };
+    logged.iter().enumerate().map(follow).collect()
+}
+
+/// The shapes of the configured message prefixes.
+pub(crate) struct Prefixes(Vec<(String, Arc<Shape>)>);
+
+impl Prefixes {
+    pub(crate) fn new(outboxes: &Outboxes) -> Result<Self> {
+        let mut prefixes = Vec::new();
+        for outbox in outboxes.iter() {
+            if let Source::Messages(prefix) = &outbox.config.source {
+                prefixes.push((prefix.clone(), outbox.current_shape()?));
+            }
+        }
+        Ok(Self(prefixes))
+    }
+
+    #[inline]
+    pub(crate) fn shape(&self, prefix: &[u8]) -> Option<&Arc<Shape>> {
+        let named = |prefix: &[u8]| self.0.iter().find(|(ours, _)| ours.as_bytes() == prefix);
+        named(prefix).or_else(|| named(Source::ANY_PREFIX.as_bytes())).map(|(_, shape)| shape)
+    }
+}
+
+pub(crate) fn unknown_relation() -> Error {
+    Error::Transient("Postgres sent a row that fits no table it described".into())
+}

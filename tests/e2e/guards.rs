@@ -1,0 +1,437 @@
+//! Changes that make Postgres leave rows out silently, and their harmless neighbours.
+
+use outboxd_tests::{Config, Fixture, Kafka, Postgres};
+
+use crate::recover::{MARKING, deliver_and_stop, recover};
+
+/// Stands for a batch of events among the statements of a scenario. `$P` is the publication.
+const WRITE: &str = "write";
+const TABLE: &str = include_str!("../../sql/outbox.sql");
+/// Events go to `early` until `created_at` gets a later default.
+const PARTITIONED: &str = "ALTER TABLE outbox RENAME TO model;
+    CREATE TABLE outbox (LIKE model INCLUDING DEFAULTS, era int DEFAULT 1, PRIMARY KEY (id, era)) PARTITION BY LIST (era);
+    CREATE TABLE early PARTITION OF outbox FOR VALUES IN (1)";
+const NEXT_ERA: &str = "ALTER TABLE outbox ALTER era SET DEFAULT 2";
+const DETACHED: &str =
+    "CREATE TABLE late (LIKE outbox INCLUDING DEFAULTS); ALTER TABLE late ALTER era SET DEFAULT 2";
+const ATTACH: &str = "ALTER TABLE outbox ATTACH PARTITION late FOR VALUES IN (2)";
+const FILL_LATE: &str =
+    "INSERT INTO late (aggregate_type, aggregate_id, event_type) VALUES ('a', 'late', '$P.events')";
+
+fn perform(f: &Fixture, steps: &[&str]) {
+    for step in steps {
+        match *step {
+            WRITE => f.write(20),
+            sql => f.db.execute(&sql.replace("$P", &f.name)),
+        }
+    }
+}
+
+/// Row filters and column lists came with Postgres 15.
+fn with_row_filters() -> Fixture {
+    match Postgres::shared().major_version() {
+        ..15 => Fixture::on(Postgres::builder().version(18).start(), Kafka::shared()),
+        _ => Fixture::new(),
+    }
+}
+
+/// Makes the change under a running relay, then under a stopped one. `repair` is what `recover` must
+/// ask a person for, if anything.
+#[track_caller]
+fn silent_loss(
+    fixture: fn() -> Fixture,
+    before: &[&str],
+    change: &[&str],
+    reason: &str,
+    repair: Option<&str>,
+) {
+    for is_running in [true, false] {
+        let f = fixture();
+        perform(&f, before);
+        deliver_and_stop(&f, &f.config());
+        let relay = is_running.then(|| f.config().start());
+        perform(&f, &[&[WRITE], change].concat());
+        // A running relay may see the change half done.
+        let reason = relay.map(|mut relay| relay.wait().exited(3)).map_or(reason, |_| "");
+        if let Some(repair) = repair {
+            let repair = repair.replace("$P", &f.name);
+            f.config().run(&["run"]).exited(3).says(reason);
+            let advice = f.config().run(&["recover", "--yes"]).exited(2).stderr;
+            assert!(advice.replace('"', "").contains(&repair), "{advice}");
+            f.db.execute(&repair);
+        }
+        recover(&f, &f.config(), reason);
+    }
+}
+
+/// Makes the changes under a running relay, then under a stopped one.
+#[track_caller]
+fn harmless(before: &[&str], changes: &[&str]) {
+    for is_running in [true, false] {
+        let f = Fixture::new();
+        perform(&f, before);
+        deliver_and_stop(&f, &f.config());
+        let relay = is_running.then(|| f.config().start());
+        for change in changes {
+            perform(&f, &[change, WRITE]);
+            if is_running {
+                f.wait_until_confirmed();
+            }
+        }
+        let mut relay = relay.unwrap_or_else(|| f.config().start());
+        f.delivered().exactly_once();
+        relay.stop();
+    }
+}
+
+#[test]
+fn table_recreated() {
+    silent_loss(Fixture::new, &[], &[&format!("DROP TABLE outbox; {TABLE}"), WRITE], "recreated", None);
+}
+
+#[test]
+fn table_swapped_for_a_new_one() {
+    let swap = "ALTER TABLE outbox RENAME TO old; CREATE TABLE outbox (LIKE old INCLUDING ALL)";
+    silent_loss(Fixture::new, &[], &[swap, WRITE], "replaced by another", None);
+}
+
+#[test]
+fn table_taken_out_of_the_publication() {
+    let change = ["ALTER PUBLICATION $P DROP TABLE outbox", WRITE];
+    silent_loss(Fixture::new, &[], &change, "is not in publication", None);
+}
+
+#[test]
+fn table_taken_out_and_put_back() {
+    let change =
+        ["ALTER PUBLICATION $P DROP TABLE outbox", WRITE, "ALTER PUBLICATION $P ADD TABLE outbox", WRITE];
+    silent_loss(Fixture::new, &[], &change, "was taken out of publication", None);
+}
+
+#[test]
+fn inserts_switched_off_for_a_while() {
+    let change = [
+        "ALTER PUBLICATION $P SET (publish = '')",
+        WRITE,
+        "ALTER PUBLICATION $P SET (publish = 'insert')",
+        WRITE,
+    ];
+    silent_loss(Fixture::new, &[], &change, "has been altered", None);
+}
+
+#[test]
+fn publication_dropped() {
+    silent_loss(Fixture::new, &[], &["DROP PUBLICATION $P", WRITE], "has been dropped", None);
+}
+
+#[test]
+fn publication_dropped_and_made_again() {
+    let change = ["DROP PUBLICATION $P", WRITE, "CREATE PUBLICATION $P FOR TABLE outbox", WRITE];
+    silent_loss(Fixture::new, &[], &change, "altered or recreated", None);
+}
+
+#[test]
+fn row_filter_added() {
+    let change = ["ALTER PUBLICATION $P SET TABLE outbox WHERE (aggregate_id < 'key-3')", WRITE];
+    silent_loss(with_row_filters, &[], &change, "its filter changed", None);
+}
+
+#[test]
+fn column_list_added() {
+    let change = ["ALTER PUBLICATION $P SET TABLE outbox (id, aggregate_id, event_type)", WRITE];
+    silent_loss(with_row_filters, &[], &change, "was taken out of publication", None);
+}
+
+#[test]
+fn unlogged_partition() {
+    let change = ["CREATE UNLOGGED TABLE late PARTITION OF outbox FOR VALUES IN (2)", NEXT_ERA, WRITE];
+    silent_loss(
+        Fixture::new,
+        &[PARTITIONED],
+        &change,
+        "is unlogged",
+        Some("ALTER TABLE public.late SET LOGGED"),
+    );
+}
+
+#[test]
+fn partition_unlogged_for_a_while() {
+    let change = ["ALTER TABLE early SET UNLOGGED", WRITE, "ALTER TABLE early SET LOGGED", WRITE];
+    silent_loss(Fixture::new, &[PARTITIONED], &change, "unlogged for a while", None);
+}
+
+#[test]
+fn partition_attached_with_rows_from_before_the_stored_position() {
+    silent_loss(Fixture::new, &[PARTITIONED, DETACHED], &[FILL_LATE, ATTACH], "already held rows", None);
+
+    let f = Fixture::new();
+    perform(&f, &[PARTITIONED, DETACHED, FILL_LATE]);
+    deliver_and_stop(&f, &f.config());
+    perform(&f, &[ATTACH]);
+    recover(&f, &f.config(), "already held rows");
+}
+
+#[test]
+fn partition_created_filled_and_attached_in_one_transaction() {
+    let change = format!("{DETACHED}; {FILL_LATE}; {ATTACH}");
+    silent_loss(Fixture::new, &[PARTITIONED], &[&change], "already held rows", None);
+}
+
+#[test]
+fn partition_written_to_and_emptied_before_it_is_attached() {
+    let f = Fixture::new();
+    perform(&f, &[PARTITIONED]);
+    let mut relay = f.config().start();
+    perform(&f, &[DETACHED, FILL_LATE, "DELETE FROM late", ATTACH, NEXT_ERA, WRITE]);
+    if f.postgres.major_version() == 14 {
+        relay.wait().exited(3);
+        recover(&f, &f.config(), "Postgres 14 then leaves its rows out");
+    }
+    f.delivered();
+}
+
+#[test]
+fn adopted_publication_is_never_altered() {
+    let adopt = ["CREATE PUBLICATION $P FOR TABLE outbox"];
+    let change = ["ALTER PUBLICATION $P DROP TABLE outbox", WRITE];
+    let repair = Some("ALTER PUBLICATION $P ADD TABLE public.outbox");
+    silent_loss(Fixture::new, &adopt, &change, "is not in publication", repair);
+}
+
+#[test]
+fn table_set_unlogged_under_a_publication_of_all_tables() {
+    let (adopt, change) =
+        (["CREATE PUBLICATION $P FOR ALL TABLES"], ["ALTER TABLE outbox SET UNLOGGED", WRITE]);
+    silent_loss(Fixture::new, &adopt, &change, "is unlogged", Some("ALTER TABLE public.outbox SET LOGGED"));
+}
+
+#[test]
+fn partition_that_came_and_went_unseen_under_leaf_names() {
+    for removal in ["DROP TABLE late", "ALTER TABLE outbox DETACH PARTITION late"] {
+        let f = Fixture::new();
+        perform(&f, &[PARTITIONED, "CREATE PUBLICATION $P FOR TABLE outbox"]);
+        deliver_and_stop(&f, &f.config());
+        let add = "CREATE TABLE late PARTITION OF outbox FOR VALUES IN (2)";
+        perform(&f, &[add, NEXT_ERA, WRITE, removal, "ALTER TABLE outbox ALTER era SET DEFAULT 1"]);
+        assert_eq!(recover(&f, &f.config(), "looks like a partition")["from_log"], 20);
+    }
+}
+
+#[test]
+fn a_look_alike_table_under_a_publication_of_all_tables_is_not_ours() {
+    let f = Fixture::new();
+    perform(&f, &[PARTITIONED, "CREATE PUBLICATION $P FOR ALL TABLES"]);
+    deliver_and_stop(&f, &f.config());
+    perform(&f, &[DETACHED, FILL_LATE, WRITE]);
+    let _relay = f.config().start();
+    f.delivered().exactly_once();
+}
+
+#[test]
+fn renamed_table() {
+    for is_running in [true, false] {
+        let f = Fixture::new();
+        deliver_and_stop(&f, &f.config());
+        let relay = is_running.then(|| f.config().start());
+        perform(&f, &[WRITE, "ALTER TABLE outbox RENAME TO events"]);
+        f.load().table("events").write(20);
+        relay.unwrap_or_else(|| f.config().spawn(&["run"])).wait().exited(3).says("dropped or renamed");
+        f.config().run(&["recover", "--yes"]).exited(2).says("is now called events");
+
+        let config = f.config().set("outbox.table", "events");
+        config.run(&["recover", "--yes"]).success();
+        let _relay = config.start();
+        f.load().table("events").write(20);
+        f.delivered();
+    }
+}
+
+#[test]
+fn table_renamed_together_with_the_configuration() {
+    let f = Fixture::new();
+    deliver_and_stop(&f, &f.config());
+    perform(&f, &[WRITE, "ALTER TABLE outbox RENAME TO events"]);
+    let _relay = f.config().set("outbox.table", "events").start();
+    f.load().table("events").write(20);
+    f.delivered().exactly_once();
+}
+
+#[test]
+fn mapped_column_renamed() {
+    for is_running in [true, false] {
+        let f = Fixture::new();
+        let mapped = |column: &str| f.config().outbox(&format!("headers = {{ tenant = '{{{column}}}' }}"));
+        perform(&f, &["ALTER TABLE outbox ADD tenant text DEFAULT 'a'"]);
+        deliver_and_stop(&f, &mapped("tenant"));
+        let relay = is_running.then(|| mapped("tenant").start());
+        perform(&f, &[WRITE, "DELETE FROM outbox; ALTER TABLE outbox RENAME tenant TO customer", WRITE]);
+        relay.unwrap_or_else(|| mapped("tenant").spawn(&["run"])).wait().exited(3).says("tenant");
+
+        let _relay = mapped("customer").start();
+        f.delivered();
+        assert!(f.records(60).iter().all(|record| record.header("tenant") == Some("a")));
+    }
+}
+
+#[test]
+fn mapped_column_gone_for_a_while() {
+    for is_running in [true, false] {
+        let f = Fixture::new();
+        let config = f.config().outbox("headers_from = 'headers'");
+        deliver_and_stop(&f, &config);
+        let relay = is_running.then(|| config.start());
+        perform(&f, &["ALTER TABLE outbox DROP headers", WRITE]);
+        relay.unwrap_or_else(|| config.spawn(&["run"])).wait().exited(3).says("headers");
+        perform(&f, &["ALTER TABLE outbox ADD headers jsonb", WRITE]);
+        recover(&f, &config, "do not fit the mapping");
+    }
+}
+
+const UPKEEP: [&str; 9] = [
+    "ALTER TABLE outbox ADD note text",
+    "ALTER TABLE outbox ADD dice float DEFAULT random()",
+    "ALTER TABLE outbox DROP note",
+    "CREATE INDEX ON outbox (aggregate_id)",
+    "GRANT SELECT ON outbox TO PUBLIC",
+    "VACUUM FULL",
+    "VACUUM FREEZE",
+    "TRUNCATE outbox",
+    "CREATE TABLE unrelated AS SELECT 1 AS n",
+];
+
+#[test]
+fn upkeep_of_a_table_is_harmless() {
+    harmless(&[], &UPKEEP);
+}
+
+#[test]
+fn upkeep_under_a_publication_of_all_tables_is_harmless() {
+    harmless(&["CREATE PUBLICATION $P FOR ALL TABLES"], &UPKEEP);
+}
+
+const ROTATION: [&str; 7] = [
+    DETACHED,
+    ATTACH,
+    NEXT_ERA,
+    "ALTER TABLE late RENAME TO current",
+    "CREATE TABLE later PARTITION OF outbox FOR VALUES IN (3); ALTER TABLE outbox ALTER era SET DEFAULT 3",
+    "VACUUM FULL outbox",
+    "ALTER TABLE outbox DETACH PARTITION early; DROP TABLE early",
+];
+
+#[test]
+fn rotating_partitions_is_harmless() {
+    harmless(&[PARTITIONED], &ROTATION);
+}
+
+#[test]
+fn rotating_partitions_under_leaf_names_is_harmless() {
+    harmless(&[PARTITIONED, "CREATE PUBLICATION $P FOR TABLE outbox"], &ROTATION);
+}
+
+#[test]
+fn an_adopted_row_filter_also_bounds_backfill_and_recovery() {
+    let f = with_row_filters();
+    perform(
+        &f,
+        &[
+            "CREATE PUBLICATION $P FOR TABLE outbox WHERE (aggregate_id <> 'theirs') WITH (publish = 'insert')",
+        ],
+    );
+    let config = f.config().outbox("pending = true");
+    let write = || ["ours", "theirs"].map(|key| f.insert(key, "{}"));
+    write();
+    let mut relay = config.start();
+    write();
+    f.records(2);
+    relay.stop();
+    perform(&f, &["ALTER PUBLICATION $P SET (publish = '')"]);
+    write();
+    config.run(&["recover", "--yes"]).exited(2).says("leaves out inserts");
+    perform(&f, &["ALTER PUBLICATION $P SET (publish = 'insert')"]);
+    config.run(&["recover", "--yes"]).success();
+    perform(&f, &["DELETE FROM outbox WHERE aggregate_id = 'theirs'"]);
+    f.check().assert_clean();
+}
+
+#[test]
+fn an_adopted_column_list_without_a_mapped_column_is_refused() {
+    let f = with_row_filters();
+    perform(&f, &["CREATE PUBLICATION $P FOR TABLE outbox (id, aggregate_id, event_type)"]);
+    f.config().run(&["run"]).exited(2).says("sends only some columns");
+}
+
+#[test]
+fn a_table_joins_and_leaves_the_configuration() {
+    let f = Fixture::new();
+    let second = |config: Config| {
+        config.with("[[outbox]]\ntable = 'second'\ntopic = '{event_type}'\nkey = '{aggregate_id}'")
+    };
+    let write_second = || f.load().table("second").topics(&[f.topic("second")]).write(20);
+    perform(&f, &["CREATE TABLE second (LIKE outbox INCLUDING ALL)"]);
+    deliver_and_stop(&f, &f.config());
+    write_second();
+    second(f.config()).run(&["run"]).exited(2).says("already holds rows");
+    let mut relay = second(f.config()).outbox(MARKING).start();
+    write_second();
+    f.write(20);
+    f.delivered().exactly_once();
+    relay.stop();
+
+    let advice = f.config().run(&["run"]).exited(2).says("its events would be skipped").stderr;
+    f.db.execute(&advice[advice.find("ALTER PUBLICATION").unwrap()..]);
+    let _relay = f.config().start();
+    f.write(20);
+    f.delivered().exactly_once();
+}
+
+#[test]
+fn it_is_never_a_synchronous_standby() {
+    let f = Fixture::on(Postgres::start(), Kafka::shared());
+    let mut relay = f.config().start();
+    f.postgres.set("synchronous_standby_names", "*");
+    relay.wait_for_log("would make the relay a synchronous standby");
+    f.db.wait_until("NOT EXISTS (SELECT FROM pg_stat_replication)");
+    f.postgres.set("synchronous_standby_names", "");
+    f.write(20);
+    f.delivered();
+    relay.stop();
+    f.wait_until_slot_is_free();
+    f.postgres.set("synchronous_standby_names", "ANY 1 (other, *)");
+    f.config().run(&["run"]).exited(2).says("list the real standbys by name");
+}
+
+#[test]
+fn row_level_security_cannot_shorten_a_recovery() {
+    let f = Fixture::new();
+    perform(
+        &f,
+        &["CREATE ROLE $P LOGIN REPLICATION; ALTER DATABASE $P OWNER TO $P; ALTER TABLE outbox OWNER TO $P"],
+    );
+    let config = f.config().set("postgres.url", f.db.url_as(&f.name));
+    deliver_and_stop(&f, &config);
+    let hide = "ALTER TABLE outbox ENABLE ROW LEVEL SECURITY, FORCE ROW LEVEL SECURITY";
+    perform(&f, &["DROP PUBLICATION $P", WRITE, hide]);
+    config.run(&["recover", "--yes"]).exited(2).says("BYPASSRLS");
+    perform(&f, &["ALTER ROLE $P BYPASSRLS"]);
+    recover(&f, &config, "has been dropped");
+}
+
+#[test]
+fn prepared_transactions_count_when_they_commit() {
+    let f = Fixture::on(Postgres::start(), Kafka::shared());
+    let mut relay = f.config().start();
+    for name in ["kept", "undone"] {
+        f.db.execute(&format!(
+            "BEGIN; INSERT INTO outbox (aggregate_type, aggregate_id, event_type) VALUES ('a', 'b', '{}');
+             PREPARE TRANSACTION '{name}'",
+            f.events()
+        ));
+    }
+    f.write(20);
+    f.wait_until_confirmed();
+    relay.stop();
+    perform(&f, &["COMMIT PREPARED 'kept'", "ROLLBACK PREPARED 'undone'"]);
+    let _relay = f.config().start();
+    f.delivered().exactly_once();
+}
