@@ -110,6 +110,7 @@ CREATE TABLE outboxd.hold (
     seq          bigint GENERATED ALWAYS AS IDENTITY,
     topics       text[], -- NULL: every topic
     reason       text NOT NULL,
+    replay       jsonb,  -- what has to be replayed before it may go; NULL: nothing
     requested_at timestamptz NOT NULL DEFAULT now(),
     lsn          pg_lsn, -- set by the leader: it sends nothing past this position to those topics
     ordinal      bigint,

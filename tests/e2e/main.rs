@@ -14,7 +14,7 @@ mod narrowing;
 mod outages;
 mod recover;
 mod refusals;
+mod replay;
 mod shapes;
 mod standbys;
-mod window;
 mod wire;

@@ -36,6 +36,25 @@ pub(crate) fn print_json(value: &impl serde::Serialize) -> io::Result<()> {
     print(serde_json::to_string_pretty(value)?)
 }
 
+/// A running count on stderr, if that is a terminal. It goes when it is dropped.
+pub(crate) struct Counter(indicatif::ProgressBar);
+
+impl Counter {
+    pub(crate) fn new() -> Self {
+        let style = indicatif::ProgressStyle::with_template("{spinner} {human_pos} {msg}, {elapsed}");
+        let bar = indicatif::ProgressBar::new_spinner();
+        bar.set_style(style.unwrap_or_else(|_| bar.style()));
+        Self(bar)
+    }
+
+    pub(crate) fn show(&self, what: &'static str, count: u64) {
+        if !self.0.is_hidden() {
+            self.0.set_position(count);
+            self.0.set_message(what);
+        }
+    }
+}
+
 /// A token that SIGTERM or SIGINT cancels. A second signal ends the process at once.
 pub(crate) fn stop_signal() -> io::Result<CancellationToken> {
     let (mut terminate, mut interrupt) = (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);

@@ -25,6 +25,7 @@ pub use cluster::Cluster;
 pub use context::Context;
 pub use error::Error;
 pub use lane::Lane;
+pub use native::header_values;
 pub use precautions::Precautions;
 pub use producer::Producer;
 pub use publisher::{Placement, Publisher, Rejection};

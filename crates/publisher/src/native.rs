@@ -14,6 +14,7 @@ use std::time::Duration;
 use rdkafka::bindings::rd_kafka_vtype_t::*;
 use rdkafka::bindings::*;
 use rdkafka::error::{IsError, RDKafkaErrorCode};
+use rdkafka::message::BorrowedMessage;
 use rdkafka::producer::{Producer, ThreadedProducer};
 
 use crate::Context;
@@ -247,4 +248,25 @@ fn c_string(topic: &str) -> Outcome<CString> {
 
 fn check(error: rd_kafka_resp_err_t) -> Outcome<()> {
     if error.is_error() { Err(error.into()) } else { Ok(()) }
+}
+
+/// The values of a consumed record's headers of this name. The crate's own access panics at any
+/// header whose name is not UTF-8.
+pub fn header_values<'a>(
+    message: &'a BorrowedMessage<'_>,
+    name: &'a CStr,
+) -> impl Iterator<Item = Option<&'a [u8]>> {
+    let mut headers = null_mut();
+    // SAFETY: the message is alive, and owns the list.
+    let listed = unsafe { rd_kafka_message_headers(message.ptr(), &raw mut headers) };
+    (0..).map_while(move |index| {
+        let (mut value, mut size) = (std::ptr::null(), 0);
+        // SAFETY: the list exists if it was given without an error, and it and its values live as long as the message.
+        unsafe {
+            let found = !listed.is_error()
+                && !rd_kafka_header_get(headers, index, name.as_ptr(), &raw mut value, &raw mut size)
+                    .is_error();
+            found.then(|| (!value.is_null()).then(|| std::slice::from_raw_parts(value.cast(), size)))
+        }
+    })
 }

@@ -28,12 +28,14 @@ pub mod parking;
 mod pipeline;
 mod pruning;
 pub mod recover;
+pub mod replay;
 mod resolver;
 mod session;
 pub mod setup;
 pub mod slot;
 mod supervisor;
 mod tail;
+pub mod verify;
 pub mod window;
 
 pub use deployment::Deployment;

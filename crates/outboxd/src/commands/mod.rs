@@ -1,12 +1,16 @@
 //! The command line. Each command has a module with its `Args` and an `execute`.
 
+mod checkpoints;
 mod init;
 mod manual;
 mod parked;
 mod publication;
 mod recover;
+mod replay;
 mod run;
+mod span;
 mod tail;
+mod verify;
 
 use std::path::PathBuf;
 use std::process::ExitCode;
@@ -45,6 +49,12 @@ enum Command {
     Parked(parked::Args),
     /// Resume after a lost slot or another gap, publishing what was missed
     Recover(recover::Args),
+    /// List the stored positions with their times, newest first
+    Checkpoints(checkpoints::Args),
+    /// Publish past events again, beside the running relay
+    Replay(Box<replay::Args>),
+    /// Compare the database with Kafka, event by event
+    Verify(verify::Args),
     /// Manage the publication that the relay reads
     #[command(subcommand)]
     Publication(publication::Command),
@@ -62,6 +72,9 @@ impl Cli {
             Command::Tail(args) => tail::execute(file, args).await,
             Command::Parked(args) => parked::execute(file, args).await,
             Command::Recover(args) => recover::execute(file, args).await,
+            Command::Checkpoints(args) => checkpoints::execute(file, args).await,
+            Command::Replay(args) => replay::execute(file, *args).await,
+            Command::Verify(args) => verify::execute(file, args).await,
             Command::Publication(command) => publication::execute(file, command).await,
             Command::Manual(args) => manual::execute(args),
         }

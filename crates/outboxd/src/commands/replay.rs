@@ -1,0 +1,185 @@
+use std::num::NonZeroU32;
+use std::process::ExitCode;
+
+use outboxd_relay::replay::{self, Bound, Prefix, Replay, Request, Selection, Span, Summary, Unfinished};
+use outboxd_relay::{Deployment, printable};
+use serde_json::json;
+
+use super::ConfigFile;
+use super::span::{self, Moment, Start};
+use crate::terminal;
+
+#[derive(clap::Args)]
+#[command(group(clap::ArgGroup::new("what").required(true).multiple(true).args(["from_lsn", "since", "from_table", "release"])))]
+pub(super) struct Args {
+    #[command(flatten)]
+    start: Start,
+    /// End before this LSN, or after the event with this outboxd-position header
+    #[arg(long, value_name = "LSN", value_parser = Bound::position, conflicts_with_all = ["until", "from_table"])]
+    to_lsn: Option<Bound>,
+    /// End at a time, or this long ago
+    #[arg(long, value_name = "TIME", value_parser = Moment::parse, conflicts_with = "from_table")]
+    until: Option<Moment>,
+    /// Only the events of this topic; may be repeated
+    #[arg(long)]
+    topic: Vec<String>,
+    /// Only the events with this key; may be repeated
+    #[arg(long)]
+    key: Vec<String>,
+    /// Only the event with this id; may be repeated
+    #[arg(long)]
+    id: Vec<String>,
+    /// Send to this topic instead of the events' own
+    #[arg(long, value_name = "TOPIC")]
+    to_topic: Option<String>,
+    /// Send at most this many records a second
+    #[arg(long, value_name = "N")]
+    rate: Option<NonZeroU32>,
+    /// Have the relay hold back the topics' new events until the replay has caught up
+    #[arg(long, conflicts_with_all = ["to_lsn", "until"])]
+    rewind: bool,
+    /// Only take the rewind's hold, so that the topics can be emptied before it runs
+    #[arg(long, requires = "rewind", conflicts_with = "dry_run")]
+    prepare: bool,
+    /// Give up the holds of interrupted replays, and let the relay send what it has held back
+    #[arg(long, conflicts_with_all = ["start", "to_lsn", "until", "topic", "key", "id", "to_topic", "rewind", "dry_run"])]
+    release: bool,
+    /// Go on past events that give no record, or that their topic refuses
+    #[arg(long)]
+    skip_unsendable: bool,
+    /// Skip the rows that an interrupted replay from the table has sent
+    #[arg(long, value_name = "ROWS", requires = "from_table")]
+    already_sent: Option<Prefix>,
+    /// Count the events for each topic, and send nothing
+    #[arg(long)]
+    dry_run: bool,
+    /// Do not ask first
+    #[arg(long)]
+    yes: bool,
+    /// Print the result as JSON
+    #[arg(long)]
+    json: bool,
+}
+
+pub(super) async fn execute(file: &ConfigFile, args: Args) -> anyhow::Result<ExitCode> {
+    let deployment = file.connect().await?;
+    if args.release {
+        return release(&deployment, &args).await;
+    }
+    let request = request(file, &deployment, &args).await?;
+    let mut replay = Replay::plan(deployment, request).await?;
+    if args.dry_run {
+        replay.count().await?;
+        print_summary(&replay.summary, &args, None)?;
+        return Ok(ExitCode::SUCCESS);
+    }
+    terminal::confirm(&question(&args), args.yes)?;
+    if args.prepare {
+        let resume = replay.prepare().await?;
+        match args.json {
+            true => terminal::print_json(&json!({ "holding": true, "resume": resume }))?,
+            false => terminal::print(format!(
+                "The relay holds back the topics' new events until you run:\n  {resume}"
+            ))?,
+        }
+        return Ok(ExitCode::SUCCESS);
+    }
+
+    let counter = terminal::Counter::new();
+    let unfinished = replay.run(&terminal::stop_signal()?, &|sent| counter.show("events sent", sent)).await?;
+    drop(counter);
+    print_summary(&replay.summary, &args, unfinished.as_ref())?;
+    match unfinished {
+        None => Ok(ExitCode::SUCCESS),
+        Some(Unfinished { error: Some(error), .. }) => Err(error.into()),
+        Some(Unfinished { error: None, .. }) => anyhow::bail!("the replay was interrupted"),
+    }
+}
+
+async fn request(file: &ConfigFile, deployment: &Deployment, args: &Args) -> anyhow::Result<Request> {
+    let mut invocation = ["outboxd", "replay"].map(String::from).to_vec();
+    if file.path.as_os_str() != "outboxd.toml" {
+        invocation.push(format!("--config={}", file.path.display()));
+    }
+    invocation.extend(args.yes.then(|| "--yes".to_owned()));
+    Ok(Request {
+        span: Span {
+            from: args.start.bound(deployment).await?,
+            to: span::bound(deployment, args.to_lsn, args.until).await?,
+            from_table: args.start.from_table,
+        },
+        selection: Selection {
+            topics: args.topic.clone(),
+            keys: args.key.clone(),
+            ids: args.id.clone(),
+            to_topic: args.to_topic.clone(),
+        },
+        rewind: args.rewind,
+        rate: args.rate,
+        skip_unsendable: args.skip_unsendable,
+        sent: args.already_sent,
+        invocation,
+    })
+}
+
+fn question(args: &Args) -> String {
+    let topics = match (&args.to_topic, &args.topic[..]) {
+        (Some(topic), _) => topic.clone(),
+        (None, []) => "all their topics".to_owned(),
+        (None, topics) => printable(topics.join(", ").as_bytes()),
+    };
+    let hold = if args.rewind { ", and hold back new ones meanwhile" } else { "" };
+    format!("Publish these events again to {topics}{hold}? --dry-run counts them.")
+}
+
+fn print_summary(summary: &Summary, args: &Args, unfinished: Option<&Unfinished>) -> anyhow::Result<()> {
+    let Summary { topics, parked, dropped, unsendable } = summary;
+    if args.json {
+        let topics: Vec<_> =
+            topics.iter().map(|(topic, events)| json!({ "topic": topic, "events": events })).collect();
+        return Ok(terminal::print_json(&json!({
+            "dry_run": args.dry_run,
+            "complete": unfinished.is_none(),
+            "events": summary.events(),
+            "topics": topics,
+            "skipped": { "parked": parked, "dropped": dropped, "unsendable": unsendable },
+            "resume": unfinished.map(|it| &it.resume),
+            "holding": unfinished.is_some_and(|it| it.holding),
+        }))?);
+    }
+    let verb = if args.dry_run { "Would replay" } else { "Replayed" };
+    let mut lines = vec![format!("{verb} {} events.", summary.events())];
+    lines.extend(topics.iter().map(|(topic, events)| format!("{events:>10}  {topic}")));
+    for (count, why) in [(parked, "parked"), (dropped, "dropped"), (unsendable, "unsendable")] {
+        lines.extend((*count > 0).then(|| format!("{count:>10}  skipped, as {why}")));
+    }
+    if let Some(Unfinished { resume, holding, .. }) = unfinished {
+        lines.push(format!("The replay is not complete. To send the rest:\n  {resume}"));
+        let hold = "Until then the relay holds back the topics' new events. `outboxd replay --release` gives that up.";
+        lines.extend(holding.then(|| hold.to_owned()));
+    }
+    Ok(terminal::print(lines.join("\n"))?)
+}
+
+async fn release(deployment: &Deployment, args: &Args) -> anyhow::Result<ExitCode> {
+    deployment.ready_state().await?;
+    let holds = replay::standing(deployment).await?;
+    let describe = |hold: &replay::Hold| {
+        let topics =
+            hold.topics.as_ref().map_or_else(|| "every topic".to_owned(), |topics| topics.join(", "));
+        printable(format!("{topics}: held for {}", hold.reason).as_bytes())
+    };
+    let list = holds.iter().map(describe).collect::<Vec<_>>().join("\n");
+    if !holds.is_empty() {
+        let risk =
+            "Give that up? A half-replayed topic keeps old records last, and a compacted one stale values.";
+        terminal::confirm(&format!("{list}\n{risk}"), args.yes)?;
+        replay::release_all(deployment).await?;
+    }
+    match (args.json, holds.is_empty()) {
+        (true, _) => terminal::print_json(&holds)?,
+        (false, true) => terminal::print("No topic is held.")?,
+        (false, false) => terminal::print(format!("Released:\n{list}"))?,
+    }
+    Ok(ExitCode::SUCCESS)
+}

@@ -1,0 +1,120 @@
+use std::process::ExitCode;
+
+use outboxd_config::Delivery;
+use outboxd_relay::verify::{Audit, Example, Finding, Report, Request};
+
+use super::ConfigFile;
+use super::span::Start;
+use crate::terminal;
+
+#[derive(clap::Args)]
+pub(super) struct Args {
+    #[command(flatten)]
+    start: Start,
+    /// Only the rows that meet this SQL condition
+    #[arg(long = "where", value_name = "SQL", requires = "from_table")]
+    condition: Option<String>,
+    /// Only the events of this topic; may be repeated
+    #[arg(long)]
+    topic: Vec<String>,
+    /// Publish the missing events
+    #[arg(long)]
+    repair: bool,
+    /// Do not ask before repairing
+    #[arg(long)]
+    yes: bool,
+    /// Print the result as JSON
+    #[arg(long)]
+    json: bool,
+}
+
+#[derive(serde::Serialize)]
+struct Outcome<'a> {
+    source: &'static str,
+    faults: u64,
+    #[serde(flatten)]
+    report: &'a Report,
+}
+
+pub(super) async fn execute(file: &ConfigFile, args: Args) -> anyhow::Result<ExitCode> {
+    let deployment = file.connect().await?;
+    let from_table = args.start.from_table;
+    let request = Request {
+        from: args.start.bound(&deployment).await?,
+        from_table,
+        condition: args.condition,
+        topics: args.topic,
+    };
+    let counter = terminal::Counter::new();
+    let mut audit = Audit::run(&deployment, &request, &|what, count| counter.show(what, count)).await?;
+    drop(counter);
+
+    let mut repair = Ok(());
+    if args.repair && audit.repairable() > 0 {
+        repair = async {
+            terminal::confirm(&format!("Publish the {} missing events?", audit.repairable()), args.yes)?;
+            let counter = terminal::Counter::new();
+            anyhow::Ok(
+                audit.repair(&terminal::stop_signal()?, &|what, count| counter.show(what, count)).await?,
+            )
+        }
+        .await;
+    }
+
+    let report = audit.report();
+    let faults = report.faults(deployment.config.delivery == Delivery::ExactlyOnce);
+    match args.json {
+        true => terminal::print_json(&Outcome {
+            source: if from_table { "table" } else { "log" },
+            faults,
+            report,
+        })?,
+        false => terminal::print(describe(report, faults, !args.repair && audit.repairable() > 0))?,
+    }
+    repair.map(|()| if faults == 0 { ExitCode::SUCCESS } else { ExitCode::FAILURE })
+}
+
+fn describe(report: &Report, faults: u64, suggest_repair: bool) -> String {
+    let source = report.from.map_or_else(|| "the table".to_owned(), |lsn| format!("the log since {lsn}"));
+    let mut lines = vec![format!("Compared {} events from {source} with Kafka.", report.events)];
+    let counts = [
+        (report.matched, "match", None),
+        (report.missing, "missing", Some(Finding::Missing)),
+        (report.different, "different", Some(Finding::Different)),
+        (report.out_of_order, "out of order", Some(Finding::OutOfOrder)),
+        (report.unroutable, "give no record", Some(Finding::Unroutable)),
+        (report.repeated, "repeated", Some(Finding::Repeated)),
+        (report.in_flight, "in flight", None),
+        (report.parked, "parked", None),
+        (report.dropped, "dropped by an operator", None),
+        (report.compacted, "replaced by a later record of their key", None),
+        (report.expired, "expired", None),
+        (report.late, "delivered late, by a replay or repair", None),
+        (report.replayed, "records came from a replay or repair", None),
+        (report.unknown, "records belong to none of these events", None),
+        (report.repaired, "repaired now", None),
+    ];
+    for (count, what, finding) in counts.into_iter().filter(|(count, ..)| *count > 0) {
+        lines.push(format!("{count:>10}  {what}"));
+        lines.extend(report.examples.iter().filter(|example| Some(example.finding) == finding).map(example));
+    }
+    lines.extend(report.absent_topics.iter().map(|topic| format!("Topic {topic} does not exist.")));
+    lines.push(match faults {
+        0 => "No faults.".to_owned(),
+        _ if suggest_repair => format!("Faults: {faults}. With --repair, the missing events are published."),
+        _ => format!("Faults: {faults}."),
+    });
+    lines.join("\n")
+}
+
+fn example(example: &Example) -> String {
+    let record = example.partition.zip(example.offset);
+    let parts = [
+        example.topic.clone(),
+        record.map(|(partition, offset)| format!("partition {partition}, offset {offset}")),
+        example.position.clone(),
+        example.detail.as_ref().map(|detail| format!("({detail})")),
+    ];
+    let id = example.id.as_deref().unwrap_or("without an id");
+    format!("{:14}{id}  {}", "", parts.into_iter().flatten().collect::<Vec<_>>().join("  "))
+}

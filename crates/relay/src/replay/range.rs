@@ -1,0 +1,270 @@
+//! A span, checked against what the database can still serve, and ready to be read.
+
+use jiff::Timestamp;
+use outboxd_checkpoint::history::{self, Checkpoint};
+use outboxd_checkpoint::{Position, State};
+use outboxd_connect::Sql;
+use outboxd_decoder::{Lsn, System};
+use serde::{Deserialize, Serialize};
+
+use super::events::{Events, Limits, Log, Rows, SlotCopy};
+use super::{Bound, Span};
+use crate::window::{self, ALL_ROWS, LogPoint, Reach, Window};
+use crate::{Deployment, Error, Outboxes, Result, setup};
+
+const TRY_THE_TABLE: &str = "--from-table reads the rows that are still in the table";
+
+/// Where reading begins: at `lsn` and `ordinal`, and there at the first commit from `since` on.
+#[derive(Debug, Clone, Copy, Default, Serialize, Deserialize)]
+pub(crate) struct Start {
+    pub(crate) lsn: Lsn,
+    ordinal: u32,
+    since: Option<Timestamp>,
+}
+
+impl Start {
+    pub(super) fn at(Position { lsn, ordinal }: Position) -> Self {
+        Self { lsn, ordinal, since: None }
+    }
+
+    fn position(&self) -> Position {
+        Position { lsn: self.lsn, ordinal: self.ordinal }
+    }
+
+    /// Whether reading from here gives all that reading from `other` does.
+    pub(super) fn covers(&self, other: &Self) -> bool {
+        self.position() <= other.position() && self.since <= other.since
+    }
+
+    fn of(bound: Bound, state: &State, checkpoints: &[Checkpoint]) -> Self {
+        let Bound::Time(time) = bound else { return Self::at(bound.first().unwrap_or_default()) };
+        let ours = checkpoints.iter().take_while(|checkpoint| checkpoint.system_id == state.system_id);
+        let before = ours.into_iter().find(|checkpoint| checkpoint.stored_at <= time);
+        before.map_or_else(Self::default, |it| Self { lsn: it.log_end(), ordinal: 0, since: Some(time) })
+    }
+}
+
+pub(crate) struct Range {
+    pub(crate) start: Start,
+    pub(crate) outboxes: Outboxes,
+    kind: Kind,
+}
+
+enum Kind {
+    Log {
+        state: Box<State>,
+        limits: Limits,
+        pin: Option<SlotCopy>,
+    },
+    /// The conditions are those of the tables, in their order.
+    Table {
+        conditions: Vec<String>,
+        snapshot: Option<(String, Sql)>,
+    },
+}
+
+impl Range {
+    /// Refuses a span that cannot be served whole, and says what can. Only a table needs no state.
+    pub(crate) async fn plan(deployment: &Deployment, span: &Span) -> Result<Self> {
+        let outboxes = Outboxes::resolve(&deployment.sql, &deployment.config).await?;
+        let (start, kind) = match span.from_table {
+            true => plan_table(deployment, span, &outboxes).await?,
+            false => plan_log(deployment, span).await?,
+        };
+        Ok(Self { start, outboxes, kind })
+    }
+
+    pub(crate) fn is_table(&self) -> bool {
+        matches!(self.kind, Kind::Table { .. })
+    }
+
+    /// The position that a reading of the log ends before.
+    pub(crate) fn end(&self) -> Option<Position> {
+        match &self.kind {
+            Kind::Log { limits, .. } => Some(limits.end),
+            Kind::Table { .. } => None,
+        }
+    }
+
+    /// Keeps only the rows that also meet `condition`.
+    pub(crate) fn narrow(&mut self, condition: &str) {
+        if let Kind::Table { conditions, .. } = &mut self.kind {
+            conditions.iter_mut().for_each(|known| *known = format!("{known} AND ({condition}\n)"));
+        }
+    }
+
+    /// From now on every reading gives the same events in the same order.
+    pub(crate) async fn pin(&mut self, deployment: &Deployment) -> Result<()> {
+        match &mut self.kind {
+            Kind::Log { pin, .. } => {
+                *pin = Some(SlotCopy::take(deployment, &deployment.replay_slot()).await?)
+            }
+            Kind::Table { snapshot, .. } => {
+                let sql = deployment.duplicate().await?.sql;
+                sql.batch_execute("BEGIN ISOLATION LEVEL REPEATABLE READ READ ONLY").await?;
+                *snapshot = Some((sql.query_one_scalar("SELECT pg_export_snapshot()", &[]).await?, sql));
+            }
+        }
+        Ok(())
+    }
+
+    pub(crate) async fn read(&self, deployment: &Deployment) -> Result<Events> {
+        self.read_where(deployment, |_| ALL_ROWS).await
+    }
+
+    /// Of a table, reads only the rows that meet its outbox's `condition`.
+    pub(crate) async fn read_where(
+        &self,
+        deployment: &Deployment,
+        condition: impl Fn(&outboxd_config::Outbox) -> &str,
+    ) -> Result<Events> {
+        match &self.kind {
+            Kind::Log { state, limits, pin } => {
+                let source = pin.as_ref().map_or_else(|| deployment.replay_slot(), |pin| pin.name.clone());
+                let copy = SlotCopy::take(deployment, &source).await?;
+                Ok(Events::Log(Box::new(Log::open(deployment, state, &self.outboxes, copy, *limits).await?)))
+            }
+            Kind::Table { conditions, snapshot } => {
+                let queries = self.outboxes.tables().zip(conditions).map(|((outbox, _), known)| {
+                    let query = outbox.query(&format!("{known} AND ({}\n)", condition(&outbox.config)));
+                    // Partitions can tie on all else.
+                    (outbox.name.clone(), format!("{query}, tableoid"))
+                });
+                let snapshot = snapshot.as_ref().map(|(name, _)| name.as_str());
+                Ok(Events::Table(Box::new(
+                    Rows::open(deployment, &self.outboxes, queries.collect(), snapshot).await?,
+                )))
+            }
+        }
+    }
+}
+
+async fn plan_log(deployment: &Deployment, span: &Span) -> Result<(Start, Kind)> {
+    let state = deployment.ready_state().await.map_err(|error| match error {
+        Error::Config(why) => {
+            Error::Config(format!("{why}. Until then, `verify --from-table` needs no pipeline"))
+        }
+        other => other,
+    })?;
+    let reach = match window::status(deployment, &state).await? {
+        Window::Open(reach) => reach,
+        Window::Closed(why) => return Err(Error::Failed(format!("{why}. {TRY_THE_TABLE}"))),
+    };
+    let system = deployment.replication().await?.system().clone();
+    let mut start = Start::at(reach.from.into());
+    if let Some(from) = span.from {
+        ensure_in_log(deployment, from, &system).await?;
+        let asked = Start::of(from, &state, &history::list(&deployment.sql, &deployment.name).await?);
+        if asked.lsn >= reach.from {
+            start = asked;
+        } else if reach.complete {
+            start.since = asked.since;
+        } else {
+            return Err(too_early(&reach));
+        }
+    }
+
+    let now = Position::from(system.flushed);
+    let (end, until) = match span.to {
+        None => (now, None),
+        Some(Bound::Time(time)) => (now, Some(time)),
+        Some(to @ Bound::Lsn(lsn)) => {
+            ensure_in_log(deployment, to, &system).await.map(|()| (lsn.into(), None))?
+        }
+        Some(to @ Bound::Event(event)) => {
+            ensure_in_log(deployment, to, &system).await?;
+            (Position { lsn: event.commit_lsn, ordinal: event.ordinal.saturating_add(1) }, None)
+        }
+    };
+    let ends_earlier = matches!((span.from, until), (Some(Bound::Time(since)), Some(until)) if until < since);
+    if ends_earlier || span.to.is_some() && end < start.position() {
+        return Err(Error::Config("the end lies before the start".into()));
+    }
+    let limits = Limits { from: start.position(), since: start.since, end, until };
+    Ok((start, Kind::Log { state: Box::new(state), limits, pin: None }))
+}
+
+fn too_early(reach: &Reach) -> Error {
+    let since = reach.since.map(|time| format!(" or --since {time}")).unwrap_or_default();
+    Error::Failed(format!(
+        "the replay window does not reach that far back: the earliest start is --from-lsn {}{since}. {TRY_THE_TABLE}",
+        reach.from
+    ))
+}
+
+/// Postgres would wait for a position that it has not reached, and never say so.
+async fn ensure_in_log(deployment: &Deployment, bound: Bound, system: &System) -> Result<()> {
+    let refuse = |reason: String| Err(Error::Failed(reason));
+    match bound {
+        Bound::Time(time) if time > super::now(deployment).await? => {
+            refuse(format!("{time} is in the future"))
+        }
+        Bound::Event(event) if system.history.timeline_at(event.commit_lsn) != event.timeline => {
+            let shared = system.history.shared_until(event.timeline).filter(|lsn| *lsn <= event.commit_lsn);
+            let remedy = shared.map(|lsn| format!("; the two part at {lsn}")).unwrap_or_default();
+            refuse(format!("{event} is from another timeline than this server's log{remedy}"))
+        }
+        _ => match bound.first().filter(|position| position.lsn > system.flushed) {
+            Some(Position { lsn, .. }) if lsn > inserted(deployment).await? => refuse(format!(
+                "{lsn} lies past the end of the log, which is {}; `outboxd checkpoints` lists positions",
+                system.flushed
+            )),
+            _ => Ok(()),
+        },
+    }
+}
+
+/// The end of the log, with what is not yet flushed.
+pub(crate) async fn inserted(deployment: &Deployment) -> Result<Lsn> {
+    Ok(history::Sample::take(&deployment.sql).await?.lsn)
+}
+
+async fn plan_table(deployment: &Deployment, span: &Span, outboxes: &Outboxes) -> Result<(Start, Kind)> {
+    if outboxes.tables().next().is_none() {
+        return Err(Error::Config("no [[outbox]] has a table, and messages are only in the log".into()));
+    }
+    for outbox in outboxes.iter().filter(|outbox| outbox.table.is_none()) {
+        tracing::warn!(outbox = &*outbox.name, "left out, since messages are in no table");
+    }
+    let state = deployment.state().await?.filter(|state| state.ready);
+    let (start, since) = match span.from.zip(state.as_ref()) {
+        Some((from, state)) => rows_from(deployment, state, from).await?,
+        None => (Start::default(), ALL_ROWS.to_owned()),
+    };
+    if span.from.is_some() && since == ALL_ROWS {
+        tracing::info!("no checkpoint tells which rows came before that start, so all rows are read");
+    }
+    let publication =
+        state.as_ref().map_or(setup::planned_publication(deployment), |state| &state.publication);
+    let mut conditions = Vec::new();
+    for (outbox, _) in outboxes.tables() {
+        conditions.push(format!("{since} AND {}", outbox.scope(&deployment.sql, publication).await?));
+    }
+    Ok((start, Kind::Table { conditions, snapshot: None }))
+}
+
+async fn rows_from(deployment: &Deployment, state: &State, from: Bound) -> Result<(Start, String)> {
+    let checkpoints = history::list(&deployment.sql, &deployment.name).await?;
+    let system = deployment.replication().await?.system().clone();
+    let start = Start::of(from, state, &checkpoints);
+
+    // A position does not say which cluster it is from, and the state may have been in others.
+    let is_elsewhere = |it: &&Checkpoint| it.system_id != system.id;
+    let elsewhere = || checkpoints.iter().filter(is_elsewhere);
+    let is_ambiguous = match from {
+        Bound::Time(_) => state.system_id != system.id,
+        _ => {
+            elsewhere().any(|it| it.position.lsn <= start.lsn)
+                && elsewhere().any(|it| it.log_end() >= start.lsn)
+        }
+    };
+    if is_ambiguous {
+        return Ok((start, ALL_ROWS.to_owned()));
+    }
+    let timeline = match from {
+        Bound::Event(event) if event.timeline != system.history.current() => event.timeline,
+        _ => ensure_in_log(deployment, from, &system).await.map(|()| system.history.current())?,
+    };
+    let point = LogPoint { system_id: &system.id, timeline, lsn: start.lsn };
+    Ok((start, window::committed_after(deployment, &system, point).await?))
+}

@@ -1,0 +1,177 @@
+//! The database's side: routes each event, and notes what Kafka should hold.
+
+use std::ops::Range as Between;
+use std::time::{Duration, Instant};
+
+use foldhash::HashMap;
+use outboxd_checkpoint::{Position, State};
+use outboxd_config::AfterPublish;
+use outboxd_decoder::Lsn;
+use outboxd_router::Record;
+
+use super::report::{Example, Finding, Findings};
+use super::sighting::{ANY_PARTITION, Kind, NULL, Sighting, digest};
+use super::sorter::Sorter;
+use super::topics::{Inspector, Topic};
+use crate::replay::events::{Events, Limits, Log, SlotCopy};
+use crate::replay::range::{Range, inserted};
+use crate::replay::sent::{Sent, Withheld};
+use crate::replay::{Selection, id_of};
+use crate::{Deployment, Error, Item, Result, Scratch, printable, window};
+
+/// Postgres flushes an asynchronous commit within three times `wal_writer_delay`.
+const FLUSH_WAIT: Duration = Duration::from_secs(1);
+/// How far the database's clock may be ahead of the one that stamps the records.
+const CLOCK_SKEW_MS: i64 = 24 * 3_600_000;
+
+#[derive(Default)]
+pub(super) struct Expected {
+    pub(super) sightings: Sorter,
+    pub(super) topics: Vec<Topic>,
+    indexes: HashMap<String, u32>,
+    pub(super) findings: Findings,
+    /// A record whose position lies outside is none of these events'.
+    pub(super) positions: Between<Position>,
+    /// No record of these events has a timestamp before this.
+    pub(super) since: Option<i64>,
+}
+
+impl Expected {
+    /// `sent` is `None` without a pipeline, and then every event is due.
+    pub(super) async fn read(
+        &mut self,
+        mut events: Events,
+        (selection, sent): (&Selection, Option<&Sent>),
+        inspector: &Inspector,
+        progress: &dyn Fn(u64),
+    ) -> Result<()> {
+        let (mut scratch, mut numbers) = (Scratch::default(), 0..);
+        let (mut first, mut is_stamped) = (None, false);
+        while events.fill().await? {
+            while let Some(item) = events.next().await? {
+                let Item::Event(event) = item else { continue };
+                let (number, origin) = (numbers.next().unwrap_or_default(), event.place.origin());
+                first = first.or(origin.copied());
+                let Some(routed) = selection.route(&event, &mut scratch) else { continue };
+                self.findings.report.events += 1;
+                let is_ahead =
+                    sent.zip(origin).is_some_and(|(sent, origin)| Position::before(origin) >= sent.until());
+                let kind = match sent.and_then(|sent| sent.withheld(&event, id_of(&routed))) {
+                    Some(Withheld::Parked) => Kind::Parked,
+                    Some(Withheld::Dropped) => Kind::Dropped,
+                    None if is_ahead => Kind::InFlight,
+                    None => Kind::Due,
+                };
+                match routed {
+                    Ok(record) => {
+                        is_stamped |= record.timestamp.is_some();
+                        let topic = match self.indexes.get(record.topic) {
+                            Some(index) => *index,
+                            None => Box::pin(self.meet(record.topic, inspector)).await?,
+                        };
+                        let sighting = self.sighting(&record, topic, kind, number);
+                        self.sightings.push(sighting)?;
+                    }
+                    Err(unroutable) if kind == Kind::Due => {
+                        let reason = Some(printable(unroutable.reason.as_bytes()));
+                        self.findings.note(number, Example::new(Finding::Unroutable, None, reason));
+                    }
+                    Err(_) => super::compare::excuse(&mut self.findings.report, kind),
+                }
+            }
+            progress(self.findings.report.events);
+        }
+        if let Some(first) = first {
+            self.positions.start = Position::before(&first);
+            self.since = (!is_stamped).then(|| (first.committed_at / 1000 - CLOCK_SKEW_MS).max(0));
+        }
+        Ok(())
+    }
+
+    /// Notes that these events are in flight.
+    pub(super) async fn read_unsent(&mut self, mut events: Events) -> Result<()> {
+        let mut scratch = Scratch::default();
+        while events.fill().await? {
+            while let Some(item) = events.next().await? {
+                if let Item::Event(event) = &item
+                    && let Ok(Some(record)) = event.route(&mut scratch)
+                {
+                    let (id, kind) = (digest(Some(record.id)), Kind::Unsent);
+                    let blank = Sighting {
+                        id,
+                        value: NULL,
+                        key: NULL,
+                        topic: 0,
+                        kind,
+                        order: 0,
+                        partition: 0,
+                        overdue: false,
+                    };
+                    self.sightings.push(blank)?;
+                }
+            }
+        }
+        Ok(())
+    }
+
+    async fn meet(&mut self, topic: &str, inspector: &Inspector) -> Result<u32> {
+        self.topics.push(inspector.describe(topic).await?);
+        Ok(*self.indexes.entry(topic.to_owned()).or_insert(self.topics.len() as u32 - 1))
+    }
+
+    #[inline]
+    fn sighting(&self, record: &Record<'_>, topic: u32, kind: Kind, number: u64) -> Sighting {
+        let partitions = self.topics[topic as usize].partitions;
+        let partition = record.partition.or_else(|| record.partitioner.partition(record.key, partitions));
+        Sighting {
+            id: digest(Some(record.id)),
+            value: digest(record.value),
+            key: digest(record.key),
+            topic,
+            kind,
+            order: number,
+            partition: partition.unwrap_or(ANY_PARTITION),
+            overdue: false,
+        }
+    }
+}
+
+/// A position past every commit that is visible now.
+pub(super) async fn visible_end(deployment: &Deployment) -> Result<Lsn> {
+    let (asked, inserted) = (Instant::now(), inserted(deployment).await?);
+    loop {
+        let flushed = window::log_end(&deployment.sql).await?;
+        if flushed >= inserted || asked.elapsed() > FLUSH_WAIT {
+            return Ok(flushed);
+        }
+        tokio::time::sleep(FLUSH_WAIT / 50).await;
+    }
+}
+
+/// The events between the relay's position and `end`. Rows carry no position, so only these tell
+/// which of them the relay has yet to send. Take `copy` of the relay's slot before loading `state`.
+pub(super) async fn backlog(
+    deployment: &Deployment,
+    range: &Range,
+    (copy, state): (SlotCopy, &State),
+    end: Lsn,
+) -> Result<Events> {
+    if state.progress.backfill < state.backfill_total {
+        return Err(Error::Failed(format!(
+            "the relay is still publishing rows from the table ({} of {} are done); verify after that",
+            state.progress.backfill, state.backfill_total
+        )));
+    }
+    let limits = Limits { from: state.progress.position, since: None, end: end.into(), until: None };
+    Ok(Events::Log(Box::new(Log::open(deployment, state, &range.outboxes, copy, limits).await?)))
+}
+
+/// Before there is a pipeline: the rows that the present relay has not marked as sent.
+pub(super) async fn pending(deployment: &Deployment, range: &Range) -> Result<Events> {
+    let has_marker = |outbox: &outboxd_config::Outbox| outbox.after_publish != AfterPublish::Keep;
+    range
+        .read_where(deployment, |outbox| {
+            outbox.pending.as_deref().filter(|_| has_marker(outbox)).unwrap_or("false")
+        })
+        .await
+}
