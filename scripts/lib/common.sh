@@ -76,8 +76,22 @@ need_build_tools() {
   if ((${#missing[@]})); then apt_install "${missing[@]}"; fi
 }
 
-# built PROFILE_FOLDER NAME: where cargo puts a binary.
-built() { echo "${CARGO_TARGET_DIR:-$root/target}/$1/$2"; }
+# build_driver PROFILE PACKAGE BINARY: builds outboxd and a program that drives it, and prints the
+# latter's path. With OUTBOXD_BIN set, outboxd is not built, nor is a driver that lies beside it.
+build_driver() {
+  local profile=$1 targets=(--package "$2" --bin "$3")
+  if [[ -z ${OUTBOXD_BIN:-} ]]; then
+    targets+=(--package outboxd --bin outboxd)
+  elif [[ -x $(dirname "$OUTBOXD_BIN")/$3 ]]; then
+    echo "$(dirname "$OUTBOXD_BIN")/$3"
+    return
+  else
+    profile=dev
+  fi
+  need_build_tools
+  (cd "$root" && cargo build --locked --profile "$profile" "${targets[@]}" >&2)
+  echo "${CARGO_TARGET_DIR:-$root/target}/${profile/dev/debug}/$3"
+}
 
 listening() { (: <>"/dev/tcp/127.0.0.1/$1") 2>/dev/null; }
 
@@ -98,12 +112,16 @@ within() {
   done
 }
 
-# Starts servers for this script alone, exports their addresses, and removes them on exit.
-private_services() {
+# Gives this script servers and temporary files of its own, which go when it exits.
+private_state() {
   OUTBOXD_SERVICES=$(mktemp -d -t outboxd.XXXXXX)
-  export OUTBOXD_SERVICES
-  trap '"$root/scripts/services" down' EXIT
+  export OUTBOXD_SERVICES TMPDIR=$OUTBOXD_SERVICES
+  chmod go+x "$TMPDIR"
+  trap '"$root/scripts/services" down; [[ -n ${OUTBOXD_KEEP:-} ]] || rm -rf "$OUTBOXD_SERVICES"' EXIT
+}
+
+# services_up postgres|kafka: starts that server and exports its address.
+services_up() {
   local exports
-  exports=$("$root/scripts/services" up)
-  eval "$exports"
+  exports=$("$root/scripts/services" up "$1") && eval "$exports"
 }

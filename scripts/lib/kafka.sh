@@ -21,7 +21,7 @@ from_maven() {
     done
     echo '</dependencies></project>'
   } >"$dir/pom.xml"
-  mvn --quiet --batch-mode --file "$dir/pom.xml" dependency:copy-dependencies \
+  MAVEN_OPTS="${MAVEN_OPTS:-} -Djansi.noreset=true" mvn --quiet --batch-mode --file "$dir/pom.xml" dependency:copy-dependencies \
     -DincludeScope=runtime -DoutputDirectory="$dir/jars"
 }
 

@@ -1,10 +1,12 @@
 //! End-to-end tests, in one binary so that they link once. `outboxd_tests` says how to write one.
 
+mod chaos;
 mod client;
 mod connect;
 mod debezium_cases;
 mod debezium_live;
 mod delivery;
+mod demo;
 mod exactly_once;
 mod failover;
 mod guards;

@@ -12,7 +12,7 @@ use crate::{Database, Isolation, Kafka, PATIENCE, Record};
 
 /// Tell it every committed event, then every record in the order of its partition.
 /// It keeps about 40 bytes for each event.
-#[derive(Default)]
+#[derive(Clone, Default)]
 pub struct Checker {
     /// By hash of the id. A collision would show as an id committed twice, never as a pass.
     events: HashMap<u64, Event>,
@@ -21,13 +21,14 @@ pub struct Checker {
     report: Report,
 }
 
+#[derive(Clone)]
 struct Event {
     /// The number of its key and its rank in that key's commit order, if that order is known.
     order: Option<(u32, u64)>,
     delivered: bool,
 }
 
-#[derive(Default)]
+#[derive(Clone, Default)]
 struct Key {
     highest_rank: Option<u64>,
     /// Hash of the topic and partition.

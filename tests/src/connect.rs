@@ -6,6 +6,11 @@ use crate::net::{LOOPBACK, http};
 use crate::process::{run, server_script};
 use crate::{Fixture, Kafka, Process, Scratch, eventually, free_port, http_get};
 
+/// The versions of Kafka and Debezium that the scripts install.
+pub fn java_versions() -> String {
+    run(&mut server_script("versions")).trim_end().to_owned()
+}
+
 pub struct Connect {
     pub process: Process,
     port: u16,

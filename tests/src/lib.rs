@@ -33,7 +33,7 @@ mod wait;
 pub use certificates::{Authority, Identity};
 pub use checker::{Checker, Report};
 pub use config::{Config, outboxd_binary};
-pub use connect::{Connect, Connector};
+pub use connect::{Connect, Connector, java_versions};
 pub use database::{Database, Session};
 pub use fixture::Fixture;
 pub use kafka::{Isolation, Kafka, KafkaBuilder, Reader, Record};

@@ -143,6 +143,10 @@ impl Postgres {
         Command::new(Path::new(run(&mut script).trim_end()).join(name))
     }
 
+    pub fn pid(&self) -> u32 {
+        self.own().process.lock().unwrap().as_ref().expect("Postgres is not running").pid()
+    }
+
     /// The log since the last start.
     pub fn log(&self) -> String {
         self.own().process.lock().unwrap().as_ref().map(Process::log).unwrap_or_default()
@@ -278,7 +282,7 @@ impl Postgres {
     }
 
     /// Drops a database with its slots, and the roles whose names start with its name.
-    pub(crate) fn drop_database(&self, name: &str) {
+    pub fn drop_database(&self, name: &str) {
         let admin = self.admin();
         eventually("the test's database to be dropped", || {
             admin.execute(&format!(

@@ -39,7 +39,8 @@ pub(crate) fn run(command: &mut Command) -> String {
     stdout
 }
 
-/// A temporary folder. If a test fails, the newest logs in it are printed.
+/// A temporary folder. If a test fails, the newest logs in it are printed, and with
+/// `OUTBOXD_KEEP` set it stays.
 #[derive(Clone)]
 pub struct Scratch(Arc<Folder>);
 
@@ -80,6 +81,10 @@ impl Drop for Folder {
         if !thread::panicking() {
             return;
         }
+        if std::env::var_os("OUTBOXD_KEEP").is_some() {
+            self.dir.disable_cleanup(true);
+            eprintln!("kept {}", self.dir.path().display());
+        }
         let entries = fs::read_dir(&self.dir).into_iter().flatten().flatten().map(|entry| entry.path());
         let mut logs: Vec<_> = entries.filter(|path| path.extension().is_some_and(|e| e == "log")).collect();
         logs.sort();
@@ -108,6 +113,7 @@ pub struct Process {
     stdout: PathBuf,
     stderr: PathBuf,
     peak_rss: u64,
+    cpu_time: Duration,
     _scratch: Scratch,
 }
 
@@ -127,7 +133,15 @@ impl Process {
         tied.current_dir(command.get_current_dir().unwrap_or(scratch.path())).stdin(Stdio::null());
         tied.stdout(File::create(&stdout).unwrap()).stderr(File::create(&stderr).unwrap());
         let child = spawn_from_lasting_thread(tied).unwrap_or_else(|error| panic!("{command:?}: {error}"));
-        Self { name: name.to_owned(), child, stdout, stderr, peak_rss: 0, _scratch: scratch.clone() }
+        Self {
+            name: name.to_owned(),
+            child,
+            stdout,
+            stderr,
+            peak_rss: 0,
+            cpu_time: Duration::ZERO,
+            _scratch: scratch.clone(),
+        }
     }
 
     pub fn pid(&self) -> u32 {
@@ -179,7 +193,9 @@ impl Process {
     }
 
     fn exit_status(&mut self) -> Option<ExitStatus> {
+        // These figures go when the process is reaped.
         self.peak_rss();
+        self.cpu_time();
         self.child.try_wait().unwrap()
     }
 
@@ -234,6 +250,11 @@ impl Process {
         self.peak_rss = kib.map_or(self.peak_rss, |kib| kib.trim().parse::<u64>().unwrap() * 1024);
         self.peak_rss
     }
+
+    pub fn cpu_time(&mut self) -> Duration {
+        self.cpu_time = cpu_time(self.pid()).unwrap_or(self.cpu_time);
+        self.cpu_time
+    }
 }
 
 impl Drop for Process {
@@ -258,11 +279,11 @@ fn spawn_from_lasting_thread(command: Command) -> io::Result<Child> {
     child.recv().unwrap()
 }
 
-/// User and system time of a process and all its threads, or `None` once it is gone.
+/// User and system time of a process and of the children it has reaped, or `None` once it is gone.
 pub fn cpu_time(pid: u32) -> Option<Duration> {
     let stat = fs::read_to_string(format!("/proc/{pid}/stat")).ok()?;
     let fields = stat.rsplit_once(") ")?.1.split(' ');
-    let ticks: u64 = fields.skip(11).take(2).map(|field| field.parse::<u64>().unwrap()).sum();
+    let ticks: u64 = fields.skip(11).take(4).map(|field| field.parse::<u64>().unwrap()).sum();
     Some(Duration::from_millis(ticks * 1000 / rustix::param::clock_ticks_per_second()))
 }
 

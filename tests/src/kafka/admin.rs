@@ -58,10 +58,22 @@ impl Kafka {
 
     #[track_caller]
     pub fn create_topic(&self, topic: &str, partitions: i32, settings: &[(&str, &str)]) {
-        let replication = TopicReplication::Fixed(self.0.ports.len() as i32);
-        let new = NewTopic { config: settings.to_vec(), ..NewTopic::new(topic, partitions, replication) };
-        block_on(self.admin().create_topics([&new], &options())).unwrap().remove(0).unwrap();
-        eventually("the new topic to serve", || self.end_offsets(topic).len() == partitions as usize);
+        self.create_topics(&[topic], partitions, settings);
+    }
+
+    #[track_caller]
+    pub fn create_topics(&self, topics: &[impl AsRef<str>], partitions: i32, settings: &[(&str, &str)]) {
+        let describe = |name| NewTopic {
+            name,
+            num_partitions: partitions,
+            replication: TopicReplication::Fixed(self.0.ports.len() as i32),
+            config: settings.to_vec(),
+        };
+        let new: Vec<_> = topics.iter().map(AsRef::as_ref).map(describe).collect();
+        for created in block_on(self.admin().create_topics(&new, &options())).unwrap() {
+            let topic = created.unwrap();
+            eventually("the new topic to serve", || self.end_offsets(&topic).len() == partitions as usize);
+        }
     }
 
     /// Replaces the topic's settings: those not named return to their defaults.
@@ -89,7 +101,7 @@ impl Kafka {
         eventually("the topic to go", || self.leaders(topic).is_empty());
     }
 
-    pub(crate) fn delete_topics_containing(&self, text: &str) {
+    pub fn delete_topics_containing(&self, text: &str) {
         let topics = self.topics();
         let ours: Vec<_> = topics.iter().map(String::as_str).filter(|topic| topic.contains(text)).collect();
         if !ours.is_empty() {
@@ -117,6 +129,15 @@ impl Kafka {
         for delivery in records.iter().map(send).collect::<Vec<_>>() {
             block_on(delivery).unwrap().unwrap();
         }
+    }
+
+    /// Waits until every replica of every partition has caught up.
+    pub fn wait_until_in_sync(&self) {
+        eventually("all replicas to be in sync", || {
+            let metadata = self.metadata();
+            let mut partitions = metadata.topics().iter().flat_map(|topic| topic.partitions());
+            partitions.all(|partition| partition.isr().len() == partition.replicas().len())
+        });
     }
 
     /// Hands each partition to the next of its replicas. All brokers must be up.

@@ -26,7 +26,8 @@ pub struct Kafka(Arc<Cluster>);
 struct Cluster {
     admin: OnceLock<AdminClient<DefaultClientContext>>,
     ports: Vec<u16>,
-    /// Empty for the shared cluster.
+    shared: bool,
+    /// Empty unless we started the cluster.
     own: Vec<Broker>,
 }
 
@@ -116,7 +117,7 @@ impl KafkaBuilder {
         });
         own.iter().for_each(Broker::wait_until_up);
         let ports = own.iter().map(|broker| broker.port("PLAINTEXT")).collect();
-        let kafka = Kafka(Arc::new(Cluster { admin: OnceLock::new(), ports, own }));
+        let kafka = Kafka(Arc::new(Cluster { admin: OnceLock::new(), ports, shared: false, own }));
         eventually("all brokers to join", || kafka.metadata().brokers().len() == self.brokers);
         kafka
     }
@@ -165,14 +166,21 @@ impl Kafka {
     /// It creates topics on demand, with three partitions and no expiry.
     pub fn shared() -> Self {
         static SHARED: OnceLock<Kafka> = OnceLock::new();
-        let connect = || {
-            let brokers = std::env::var("KAFKA_BROKERS")
-                .expect(r#"KAFKA_BROKERS is not set: use scripts/test, or eval "$(scripts/services up)""#);
-            let port = brokers.strip_prefix("127.0.0.1:").and_then(|port| port.parse().ok());
-            let ports = vec![port.expect("KAFKA_BROKERS is not that of scripts/services")];
-            Self(Arc::new(Cluster { admin: OnceLock::new(), ports, own: Vec::new() }))
-        };
-        SHARED.get_or_init(connect).clone()
+        let brokers = std::env::var("KAFKA_BROKERS")
+            .expect(r#"KAFKA_BROKERS is not set: use scripts/test, or eval "$(scripts/services up)""#);
+        SHARED.get_or_init(|| Self::running(&brokers, true)).clone()
+    }
+
+    /// Brokers on loopback that the caller runs and disposes of, such as librdkafka's mock.
+    pub fn at(brokers: &str) -> Self {
+        Self::running(brokers, false)
+    }
+
+    fn running(brokers: &str, shared: bool) -> Self {
+        let port = |address: &str| address.strip_prefix("127.0.0.1:")?.parse().ok();
+        let ports = brokers.split(',').map(port).collect::<Option<_>>();
+        let ports = ports.unwrap_or_else(|| panic!("{brokers} is not a throwaway broker on 127.0.0.1"));
+        Self(Arc::new(Cluster { admin: OnceLock::new(), ports, shared, own: Vec::new() }))
     }
 
     /// A broker of this test's own. It costs seconds: to cut a relay off, `proxy` is enough.
@@ -185,7 +193,7 @@ impl Kafka {
     }
 
     pub(crate) fn is_shared(&self) -> bool {
-        self.0.own.is_empty()
+        self.0.shared
     }
 
     /// The bootstrap list.
@@ -212,7 +220,7 @@ impl Kafka {
 
     #[track_caller]
     fn broker(&self, id: i32) -> &Broker {
-        assert!(!self.is_shared(), "other tests use the shared broker: use Kafka::start()");
+        assert!(!self.0.own.is_empty(), "this broker is not the test's own: use Kafka::start()");
         &self.0.own[id as usize - 1]
     }
 
