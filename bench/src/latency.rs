@@ -1,0 +1,119 @@
+//! Commit to consumer, at a fixed rate of arrivals.
+//!
+//! pgbench commits one event at a time and logs when each commit returned. A consumer in this
+//! process notes when each record came. Both read the same clock.
+
+use std::cell::Cell;
+use std::collections::HashMap;
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+use std::time::Duration;
+use std::{fs, thread};
+
+use outboxd_tests::{Isolation, PATIENCE, Process, Scratch};
+use rdkafka::Message;
+
+use crate::arena::Arena;
+use crate::drain::{now, poller};
+use crate::relays::{FOR_LATENCY, Links, Running, adopting, tuned};
+use crate::results::{Figures, Measure};
+use crate::scenarios::Contestant;
+use crate::workload::{Backlog, committed};
+
+/// Load that runs first and is not counted.
+const LEAD_IN: Duration = Duration::from_secs(2);
+
+pub(crate) fn run(
+    arena: &mut Arena,
+    backlog: &Backlog,
+    contestant: Contestant,
+    rate: u32,
+    seconds: u64,
+) -> Figures {
+    backlog.reset();
+    let (f, links, slot) = (&backlog.fixture, Links::new(arena, backlog), backlog.copy_slot());
+    let (outboxd, debezium) =
+        (adopting(links.outboxd(arena, backlog, &slot), &slot), links.debezium(backlog, &slot));
+    let running = match contestant {
+        Contestant::ExactlyOnce => Running::outboxd(&outboxd.set("delivery", "exactly-once")),
+        Contestant::DebeziumTuned => Running::debezium(arena, &slot, &tuned(debezium, FOR_LATENCY, arena)),
+        Contestant::DebeziumDefault => Running::debezium(arena, &slot, &debezium),
+        Contestant::Poller => poller(backlog),
+        _ => Running::outboxd(&outboxd),
+    };
+    // The small backlog shows that the contestant is up.
+    backlog.assert_arrived();
+
+    let (mut reader, mut arrivals) = (f.kafka.reader(Isolation::ReadCommitted), Vec::new());
+    reader.read(&backlog.topics);
+    let (expected, arrived) = (AtomicUsize::new(0), Cell::new(0));
+    let commits = thread::scope(|scope| {
+        let writer = scope.spawn(|| {
+            let commits = write(backlog, rate, LEAD_IN.as_secs() + seconds);
+            expected.store(commits.len(), Relaxed);
+            commits
+        });
+        let deadline = now() + LEAD_IN + Duration::from_secs(seconds) + PATIENCE;
+        let more = || match writer.is_finished().then(|| expected.load(Relaxed)) {
+            None => true,
+            Some(expected) => arrived.get() < expected && now() < deadline,
+        };
+        reader.follow(&backlog.topics, more, |message| {
+            arrivals.push((now(), message.detach()));
+            arrived.set(arrivals.len());
+        });
+        writer.join().expect("pgbench failed")
+    });
+    assert_eq!(arrivals.len(), commits.len(), "events that came and events that were committed");
+    running.stop();
+    committed(f).delivered_to(&f.kafka, &backlog.topics).exactly_once();
+
+    let counted_from = *commits.values().min().unwrap() + LEAD_IN;
+    let mut delays: Vec<_> = arrivals
+        .iter()
+        .map(|(arrived, message)| {
+            let payload: serde_json::Value = serde_json::from_slice(message.payload().unwrap()).unwrap();
+            (arrived, commits[&serde_json::from_value(payload["commit"].clone()).unwrap()])
+        })
+        .filter(|(_, committed)| *committed >= counted_from)
+        .map(|(arrived, committed)| arrived.saturating_sub(committed))
+        .collect();
+    delays.sort();
+    let percentile = |percent: usize| delays[(delays.len() * percent).div_ceil(100) - 1].as_secs_f64() * 1e3;
+    Figures::from([
+        (Measure::Rate, delays.len() as f64 / seconds as f64),
+        (Measure::P50, percentile(50)),
+        (Measure::P99, percentile(99)),
+    ])
+}
+
+/// Returns when each commit returned, by client and transaction number.
+fn write(backlog: &Backlog, rate: u32, seconds: u64) -> HashMap<(u64, u64), Duration> {
+    let (f, dir) = (&backlog.fixture, Scratch::default());
+    // Each client has keys of its own, so `created_at` rises in a key's commit order.
+    let script = format!(
+        "\\set n :n + 1
+         \\set key :client_id * 1000 + random(0, 999)
+         \\set body random(0, {})
+         INSERT INTO outbox (aggregate_type, aggregate_id, event_type, payload)
+         SELECT 'order', 'live-' || :key::int, '{}',
+                body || jsonb_build_object('commit', ARRAY[:client_id::int, :n::int])
+         FROM bodies WHERE n = :body;\n",
+        backlog.workload.distinct_bodies() - 1,
+        backlog.topics[0]
+    );
+    let mut pgbench = f.postgres.program("pgbench");
+    pgbench.args(["--no-vacuum", "--protocol=prepared", "--client=8", "--define=n=0", "--log", "--file"]);
+    pgbench.arg(dir.write("event.sql", script)).args([format!("--rate={rate}"), format!("--time={seconds}")]);
+    let mut process = Process::spawn("pgbench", pgbench.arg(format!("{}?sslmode=disable", f.db.url())), &dir);
+    process.wait_within(Duration::from_secs(seconds) + PATIENCE).success();
+
+    let log = fs::read_to_string(dir.path().join(format!("pgbench_log.{}", process.pid()))).unwrap();
+    let entry = |line: &str| {
+        let fields: Vec<u64> = line.split(' ').map(|field| field.parse().unwrap()).collect();
+        let [client, number, _, _, seconds, micros, ..] = fields[..] else {
+            panic!("pgbench logged: {line}")
+        };
+        ((client, number), Duration::from_secs(seconds) + Duration::from_micros(micros))
+    };
+    log.lines().map(entry).collect()
+}

@@ -1,0 +1,123 @@
+//! What is measured, and on whom.
+
+use std::time::Duration;
+
+use serde::{Deserialize, Serialize};
+
+use crate::workload::Workload;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, clap::ValueEnum, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub(crate) enum Contestant {
+    /// outboxd with its defaults
+    Outboxd,
+    /// outboxd with Kafka transactions
+    ExactlyOnce,
+    /// outboxd with /metrics fetched every second
+    Scraped,
+    /// outboxd setting published_at
+    Marking,
+    /// outboxd's first start on a full table
+    Backfill,
+    /// outboxd replay, from WAL
+    Replay,
+    /// outboxd verify, from the table
+    Verify,
+    DebeziumTuned,
+    DebeziumDefault,
+    /// FOR UPDATE SKIP LOCKED, 100 rows a batch, 100 ms interval
+    Poller,
+    /// pg_recvlogical to /dev/null
+    PgRecvlogical,
+    /// Postgres decoding for no client: the ceiling for one slot
+    Decoding,
+}
+
+use Contestant::*;
+
+impl Contestant {
+    pub(crate) fn label(self) -> &'static str {
+        match self {
+            Outboxd => "outboxd",
+            ExactlyOnce => "outboxd, exactly-once",
+            Scraped => "outboxd, scraped",
+            Marking => "outboxd, marking",
+            Backfill => "outboxd backfill",
+            Replay => "outboxd replay",
+            Verify => "outboxd verify",
+            DebeziumTuned => "Debezium, tuned",
+            DebeziumDefault => "Debezium, default",
+            Poller => "poller",
+            PgRecvlogical => "pg_recvlogical",
+            Decoding => "decoding alone",
+        }
+    }
+
+    pub(crate) fn is_ours(self) -> bool {
+        self < DebeziumTuned
+    }
+
+    pub(crate) fn is_debezium(self) -> bool {
+        matches!(self, DebeziumTuned | DebeziumDefault)
+    }
+
+    /// The next run needs a new backlog.
+    pub(crate) fn changes_rows(self) -> bool {
+        matches!(self, Marking | Poller)
+    }
+}
+
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) enum Kind {
+    Drain,
+    FirstEvent,
+    /// At this many events a second.
+    Latency(u32),
+}
+
+pub(crate) struct Scenario {
+    pub(crate) name: &'static str,
+    pub(crate) about: &'static str,
+    pub(crate) kind: Kind,
+    pub(crate) workload: Workload,
+    pub(crate) contestants: &'static [Contestant],
+}
+
+/// In the order they run. Large payloads come last, because the Connect worker keeps the heap they need.
+#[rustfmt::skip]
+pub(crate) const ALL: &[Scenario] = {
+    const STANDARD: Workload = Workload::STANDARD;
+    const VARIANT: Workload = Workload { events: 300_000, ..STANDARD };
+    const DUEL: &[Contestant] = &[Outboxd, DebeziumTuned];
+    const TRIO: &[Contestant] = &[Outboxd, DebeziumTuned, PgRecvlogical];
+    const LIVE: &[Contestant] = &[Outboxd, ExactlyOnce, DebeziumTuned, DebeziumDefault, Poller];
+    const fn drain(name: &'static str, about: &'static str, workload: Workload, contestants: &'static [Contestant]) -> Scenario {
+        Scenario { name, about, kind: Kind::Drain, workload, contestants }
+    }
+    const fn live(name: &'static str, about: &'static str, kind: Kind, contestants: &'static [Contestant]) -> Scenario {
+        Scenario { name, about, kind, workload: Workload { events: 100, ..STANDARD }, contestants }
+    }
+    &[
+        drain("drain", "400-byte jsonb, 10 rows a transaction, 10,000 keys, 12 partitions", STANDARD,
+            &[Outboxd, ExactlyOnce, Scraped, Backfill, Replay, Verify, DebeziumTuned, DebeziumDefault, PgRecvlogical, Decoding]),
+        live("latency-100", "100 events a second", Kind::Latency(100), LIVE),
+        live("latency-2000", "2,000 events a second", Kind::Latency(2000), LIVE),
+        live("start", "a cold process to its first event", Kind::FirstEvent, DUEL),
+        drain("marking", "rows are marked as published", Workload { events: 200_000, ..STANDARD }, &[Marking, Poller]),
+        drain("small-transactions", "1 row a transaction", Workload { events: 100_000, rows_per_transaction: 1, ..STANDARD }, TRIO),
+        drain("large-transactions", "100,000 rows a transaction", Workload { rows_per_transaction: 100_000, ..VARIANT }, DUEL),
+        drain("one-transaction", "all rows in one transaction", Workload { rows_per_transaction: 1_000_000, ..STANDARD }, TRIO),
+        drain("payload-100", "100-byte payloads", Workload { bytes: 100, ..VARIANT }, DUEL),
+        drain("topics-200", "200 topics of 1 partition", Workload { topics: 200, ..VARIANT }, DUEL),
+        drain("hot-key", "one key", Workload { keys: 1, ..VARIANT }, DUEL),
+        drain("bytea", "bytea payloads", Workload { bytea: true, ..VARIANT }, DUEL),
+        drain("envelope", "key from a JSON path, payload in an envelope", Workload { envelope: true, ..VARIANT }, DUEL),
+        drain("tls", "TLS to Postgres and to Kafka", Workload { tls: true, ..VARIANT }, DUEL),
+        drain("busy", "4 rows in another table for each event", Workload { other_rows: 4, ..VARIANT }, DUEL),
+        drain("round-trip", "5 ms more to Postgres and to Kafka, through a proxy", Workload { round_trip: Duration::from_millis(5), ..VARIANT }, DUEL),
+        drain("payload-4k", "4 kB payloads", Workload { events: 50_000, bytes: 4000, ..STANDARD }, DUEL),
+        drain("payload-100k", "100 kB payloads", Workload { events: 2000, bytes: 100_000, ..STANDARD }, DUEL),
+        drain("backfill", "five times the rows of drain", Workload { events: 5_000_000, ..STANDARD }, &[Outboxd, Backfill]),
+        drain("tenfold", "ten times the rows of drain", Workload { events: 10_000_000, ..STANDARD }, &[Outboxd, Verify]),
+    ]
+};
