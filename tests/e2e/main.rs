@@ -1,6 +1,7 @@
 //! End-to-end tests, in one binary so that they link once. `outboxd_tests` says how to write one.
 
 mod chaos;
+mod check;
 mod client;
 mod connect;
 mod debezium_cases;
@@ -19,4 +20,6 @@ mod refusals;
 mod replay;
 mod shapes;
 mod standbys;
+mod status;
+mod teardown;
 mod wire;

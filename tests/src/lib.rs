@@ -25,6 +25,7 @@ mod kafka;
 mod load;
 mod net;
 mod poller;
+mod pooler;
 mod postgres;
 mod process;
 mod proxy;

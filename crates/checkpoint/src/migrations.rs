@@ -26,6 +26,12 @@ pub fn script(version: usize) -> String {
         .collect()
 }
 
+/// The tables that the steps create, without their schema.
+pub fn tables() -> impl Iterator<Item = &'static str> {
+    let lines = STEPS.iter().flat_map(|step| step.lines());
+    lines.filter_map(|line| line.strip_prefix("CREATE TABLE outboxd.")?.split(' ').next())
+}
+
 /// Creates or upgrades the state, all or nothing. Safe beside other relays that do the same.
 pub async fn apply(sql: &mut Client) -> Result<(), Error> {
     let transaction = sql.transaction().await?;

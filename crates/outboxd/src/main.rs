@@ -1,9 +1,11 @@
 //! The `outboxd` command.
 
 mod commands;
+mod http;
 mod logging;
 mod record;
 mod terminal;
+mod traces;
 
 use std::process::ExitCode;
 

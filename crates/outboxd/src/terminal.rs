@@ -14,14 +14,18 @@ pub(crate) fn confirm(question: &str, yes: bool) -> anyhow::Result<()> {
     if !io::stdin().is_terminal() {
         return Err(Error::Config(format!("{question} There is no terminal to ask on, so pass --yes")).into());
     }
-    eprint!("{question} [y/N] ");
-    let mut answer = String::new();
-    io::stdin().read_line(&mut answer)?;
-    anyhow::ensure!(
-        matches!(answer.trim().to_lowercase().as_str(), "y" | "yes"),
-        "cancelled; nothing was changed"
-    );
+    anyhow::ensure!(ask(question)?, "cancelled; nothing was changed");
     Ok(())
+}
+
+/// Anything but yes is no, and so is the lack of a terminal.
+pub(crate) fn ask(question: &str) -> io::Result<bool> {
+    let mut answer = String::new();
+    if io::stdin().is_terminal() {
+        eprint!("{question} [y/N] ");
+        io::stdin().read_line(&mut answer)?;
+    }
+    Ok(matches!(answer.trim().to_lowercase().as_str(), "y" | "yes"))
 }
 
 /// Writes a result and a line break to stdout. A reader that has gone, as `head` does, ends the process.

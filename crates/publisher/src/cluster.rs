@@ -52,6 +52,8 @@ const CLIENT_DEFAULTS: &[(&[&str], &str)] = &[
     (&["enable.metrics.push"], "false"),
 ];
 
+const PROTOCOL: &str = "security.protocol";
+
 /// How to reach and log in to a Kafka cluster.
 #[derive(Clone, Debug)]
 pub struct Cluster(Kafka);
@@ -76,7 +78,15 @@ impl Cluster {
                 },
             )?;
         }
+        ensure_credentials_are_used(kafka)?;
         Ok(Self(kafka.clone()))
+    }
+
+    /// For looking only: otherwise, asking about a topic can have the broker create it.
+    #[must_use]
+    pub fn without_topic_creation(mut self) -> Self {
+        self.0.properties.insert("allow.auto.create.topics".into(), "false".into());
+        self
     }
 
     pub fn brokers(&self) -> &str {
@@ -149,6 +159,20 @@ pub(crate) fn creation_error(error: KafkaError) -> Error {
     Error::Config(format!("the Kafka settings do not work together: {reason}; see [kafka.properties]"))
 }
 
+/// librdkafka would ignore them, and connect anonymously and in the clear.
+fn ensure_credentials_are_used(kafka: &Kafka) -> Result<(), Error> {
+    let secured = kafka.properties.keys().any(|name| name.starts_with("ssl.") || name.starts_with("sasl."));
+    if (secured || kafka.password.is_some() || kafka.token.is_some())
+        && !kafka.properties.contains_key(PROTOCOL)
+    {
+        return Err(Error::Config(format!(
+            "[kafka] has TLS or SASL settings, which do nothing over plain text; set {PROTOCOL:?} in \
+             [kafka.properties] to \"ssl\", \"sasl_ssl\" or \"sasl_plaintext\""
+        )));
+    }
+    Ok(())
+}
+
 fn ensure_safe(property: &str, value: &str) -> Result<(), Error> {
     // librdkafka also takes topic properties under this prefix.
     let name = property.strip_prefix("topic.").unwrap_or(property);
@@ -177,6 +201,13 @@ mod tests {
             assert!(cluster(property, value).unwrap_err().to_string().contains(property));
         }
         assert!(cluster("acks", "all").is_ok());
+    }
+
+    #[test]
+    fn security_settings_without_a_protocol_are_refused() {
+        for property in ["ssl.ca.location", "sasl.password"] {
+            assert!(cluster(property, "x").unwrap_err().to_string().contains(PROTOCOL));
+        }
     }
 
     #[test]

@@ -113,12 +113,30 @@ pub(crate) fn topic_settings(
     topic: &str,
     timeout: Duration,
 ) -> Outcome<HashMap<String, String>> {
-    let name = c_string(topic)?;
+    settings(client, broker, rd_kafka_ResourceType_t::RD_KAFKA_RESOURCE_TOPIC, topic, timeout)
+}
+
+/// A broker's settings; none if we may not read them. Blocks.
+pub(crate) fn broker_settings(
+    client: &Client,
+    id: i32,
+    timeout: Duration,
+) -> Outcome<HashMap<String, String>> {
+    settings(client, id, rd_kafka_ResourceType_t::RD_KAFKA_RESOURCE_BROKER, &id.to_string(), timeout)
+}
+
+fn settings(
+    client: &Client,
+    broker: i32,
+    kind: rd_kafka_ResourceType_t,
+    name: &str,
+    timeout: Duration,
+) -> Outcome<HashMap<String, String>> {
+    let name = c_string(name)?;
     // SAFETY: the request copies the resource. What is read from the reply lives as long as it does.
     unsafe {
         let reply = Reply::to(client, Some(broker), timeout, |client, options, queue| {
-            let mut resource =
-                rd_kafka_ConfigResource_new(rd_kafka_ResourceType_t::RD_KAFKA_RESOURCE_TOPIC, name.as_ptr());
+            let mut resource = rd_kafka_ConfigResource_new(kind, name.as_ptr());
             rd_kafka_DescribeConfigs(client, &mut resource, 1, options, queue);
             rd_kafka_ConfigResource_destroy(resource);
         })?;
@@ -168,6 +186,22 @@ pub(crate) fn create_compacted_topic(client: &Client, topic: &str, timeout: Dura
         })?;
         let result = rd_kafka_event_CreateTopics_result(reply.0.as_ptr());
         let topics = array(|count| rd_kafka_CreateTopics_result_topics(result, count));
+        topics.iter().try_for_each(|topic| check(rd_kafka_topic_result_error(*topic)))
+    }
+}
+
+/// Blocks.
+pub(crate) fn delete_topic(client: &Client, topic: &str, timeout: Duration) -> Outcome<()> {
+    let name = c_string(topic)?;
+    // SAFETY: the request copies the topic. What is read from the reply lives as long as it does.
+    unsafe {
+        let reply = Reply::to(client, None, timeout, |client, options, queue| {
+            let mut topic = rd_kafka_DeleteTopic_new(name.as_ptr());
+            rd_kafka_DeleteTopics(client, &mut topic, 1, options, queue);
+            rd_kafka_DeleteTopic_destroy(topic);
+        })?;
+        let result = rd_kafka_event_DeleteTopics_result(reply.0.as_ptr());
+        let topics = array(|count| rd_kafka_DeleteTopics_result_topics(result, count));
         topics.iter().try_for_each(|topic| check(rd_kafka_topic_result_error(*topic)))
     }
 }

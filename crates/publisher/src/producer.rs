@@ -3,13 +3,14 @@
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
+use outboxd_router::Record;
 use rdkafka::error::{KafkaError, RDKafkaErrorCode};
 use rdkafka::metadata::Metadata;
 use rdkafka::producer::Producer as _;
 
 use crate::cluster::creation_error;
 use crate::native::{self, Client};
-use crate::{Cluster, Context, Error, TopicFacts, Unavailable};
+use crate::{Cluster, Context, Error, TopicFacts, Unavailable, topic};
 
 pub(crate) const REQUEST_TIMEOUT: Duration = Duration::from_secs(8);
 const LOGIN_POLL: Duration = Duration::from_millis(250);
@@ -58,6 +59,33 @@ impl Producer {
             let metadata = this.metadata(None)?;
             let names = metadata.topics().iter().map(|topic| topic.name().to_owned());
             Ok(names.filter(|name| !name.starts_with("__")).collect())
+        })
+        .await
+    }
+
+    /// Why a topic with these facts would refuse the record.
+    pub fn objection(&self, facts: &TopicFacts, record: &Record<'_>) -> Option<String> {
+        facts.objection(record, topic::size(record), self.message_limit)
+    }
+
+    /// Whether the cluster creates topics on demand; `None` if it does not tell this user.
+    pub async fn broker_creates_topics(&self) -> Option<bool> {
+        let this = self.clone();
+        blocking(move || {
+            let broker = this.metadata(None).ok()?.brokers().first()?.id();
+            let settings = native::broker_settings(&this.client, broker, REQUEST_TIMEOUT).ok()?;
+            settings.get("auto.create.topics.enable")?.parse().ok()
+        })
+        .await
+    }
+
+    /// Succeeds also if there is no such topic.
+    pub async fn delete_topic(&self, topic: &str) -> Result<(), Error> {
+        let (this, topic) = (self.clone(), topic.to_owned());
+        blocking(move || match native::delete_topic(&this.client, &topic, REQUEST_TIMEOUT) {
+            Ok(()) | Err(RDKafkaErrorCode::UnknownTopicOrPartition) => Ok(()),
+            Err(code @ RDKafkaErrorCode::OperationTimedOut) => Err(this.unreachable(&code)),
+            Err(code) => Err(Error::Config(format!("Kafka refused: {code}"))),
         })
         .await
     }

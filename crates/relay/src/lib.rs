@@ -13,6 +13,7 @@
 
 pub mod backfill;
 pub mod catalog;
+pub mod check;
 mod deployment;
 mod error;
 mod event;
@@ -23,6 +24,7 @@ mod housekeeping;
 mod keeper;
 mod marking;
 pub mod metrics;
+pub mod monitor;
 mod outbox;
 pub mod parking;
 mod pipeline;
@@ -33,8 +35,10 @@ mod resolver;
 mod session;
 pub mod setup;
 pub mod slot;
+pub mod status;
 mod supervisor;
 mod tail;
+pub mod teardown;
 pub mod verify;
 pub mod window;
 

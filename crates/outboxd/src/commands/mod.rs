@@ -1,5 +1,6 @@
 //! The command line. Each command has a module with its `Args` and an `execute`.
 
+mod check;
 mod checkpoints;
 mod init;
 mod manual;
@@ -9,7 +10,9 @@ mod recover;
 mod replay;
 mod run;
 mod span;
+mod status;
 mod tail;
+mod teardown;
 mod verify;
 
 use std::path::PathBuf;
@@ -41,6 +44,8 @@ const EXIT_CODES: &str = "Exit codes: 0 fine, 1 failed or found faults, 2 bad us
 enum Command {
     /// Write outboxd.toml for an existing table or a Debezium connector, or create the standard table
     Init(Box<init::Args>),
+    /// Test every precondition, and print each fault with its remedy; changes nothing
+    Check(check::Args),
     /// Set up on the first start, publish what is pending, then stream
     Run,
     /// Print the records that would be sent, touching neither Kafka nor the relay's slot
@@ -55,12 +60,16 @@ enum Command {
     Replay(Box<replay::Args>),
     /// Compare the database with Kafka, event by event
     Verify(verify::Args),
+    /// Show how the pipeline stands and why it is behind, whether or not a relay is up
+    Status(status::Args),
     /// Manage the publication that the relay reads
     #[command(subcommand)]
     Publication(publication::Command),
     /// Write the man pages and shell completions
     #[command(hide = true)]
     Manual(manual::Args),
+    /// Remove what the relay made, and nothing else
+    Teardown(teardown::Args),
 }
 
 impl Cli {
@@ -68,6 +77,7 @@ impl Cli {
         let file = &self.file;
         match self.command {
             Command::Init(args) => init::execute(file, *args).await,
+            Command::Check(args) => check::execute(file, args).await,
             Command::Run => run::execute(file).await,
             Command::Tail(args) => tail::execute(file, args).await,
             Command::Parked(args) => parked::execute(file, args).await,
@@ -75,6 +85,8 @@ impl Cli {
             Command::Checkpoints(args) => checkpoints::execute(file, args).await,
             Command::Replay(args) => replay::execute(file, *args).await,
             Command::Verify(args) => verify::execute(file, args).await,
+            Command::Status(args) => status::execute(file, args).await,
+            Command::Teardown(args) => teardown::execute(file, args).await,
             Command::Publication(command) => publication::execute(file, command).await,
             Command::Manual(args) => manual::execute(args),
         }

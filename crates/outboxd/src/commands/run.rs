@@ -1,15 +1,46 @@
 use std::process::ExitCode;
 use std::sync::Arc;
+use std::time::Duration;
 
-use outboxd_relay::Relay;
+use outboxd_config::Config;
+use outboxd_relay::check::{self, Verdict};
+use outboxd_relay::metrics::{Metrics, Role};
+use outboxd_relay::{Deployment, Relay, monitor};
 
 use super::ConfigFile;
-use crate::terminal;
+use crate::traces::Traces;
+use crate::{http, terminal};
+
+const ROLE_POLL: Duration = Duration::from_millis(250);
 
 pub(super) async fn execute(file: &ConfigFile) -> anyhow::Result<ExitCode> {
-    let relay =
-        Relay { config: file.load()?, metrics: Arc::default(), tracer: None, stop: terminal::stop_signal()? };
-    relay.run().await?;
+    let (config, metrics, stop) = (file.load()?, Arc::<Metrics>::default(), terminal::stop_signal()?);
+    if let Some(section) = &config.http {
+        tokio::spawn(http::serve(http::listen(section.listen).await?, metrics.clone()));
+        tokio::spawn(monitor::run(config.clone(), metrics.clone()));
+    }
+    tokio::spawn(log_advice(config.clone(), metrics.clone()));
+    let traces = Traces::from_environment();
+    let outcome = Relay { config, metrics, tracer: traces.as_ref().map(Traces::tracer), stop }.run().await;
+    if let Some(traces) = traces {
+        traces.flush();
+    }
+    outcome?;
     tracing::info!("stopped");
     Ok(ExitCode::SUCCESS)
+}
+
+/// Waits until the relay is under way, so that no event waits for this.
+async fn log_advice(config: Arc<Config>, metrics: Arc<Metrics>) {
+    while metrics.role() == Role::Connecting {
+        tokio::time::sleep(ROLE_POLL).await;
+    }
+    match async { check::advice(&Deployment::connect(config).await?).await }.await {
+        Ok(findings) => {
+            for finding in findings.iter().filter(|finding| finding.verdict != Verdict::Ok) {
+                tracing::warn!("advice: {}", finding.message);
+            }
+        }
+        Err(error) => tracing::debug!(%error, "cannot look for advice"),
+    }
 }

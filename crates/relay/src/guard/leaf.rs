@@ -13,7 +13,7 @@ use crate::outbox::server_version;
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Leaf {
     pub name: String,
-    logged: bool,
+    pub(super) logged: bool,
     /// The catalog row that puts it in the publication; zero under FOR ALL TABLES.
     pub(super) membership: Option<u32>,
     /// The transaction, and the command within it, that made it part of the outbox.

@@ -142,6 +142,12 @@ impl Fingerprint {
             .filter_map(|leaf| leaf.fault(publication))
     }
 
+    /// Those of the [`Self::faults`] that no publication could mend.
+    pub(crate) fn unlogged(&self) -> impl Iterator<Item = String> {
+        let leaves = self.tables.values().flat_map(|table| table.leaves.values());
+        leaves.filter(|leaf| !leaf.logged).filter_map(|leaf| leaf.fault(""))
+    }
+
     /// Compares this fingerprint with the catalog, and returns it with the harmless changes taken in.
     /// Tables that it does not know yet stay out.
     pub async fn verify(

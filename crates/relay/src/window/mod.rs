@@ -94,12 +94,12 @@ pub(crate) async fn log_end(sql: &Client) -> Result<Lsn> {
     Ok(read_lsn(&row, "lsn")?.unwrap_or_default())
 }
 
-fn is_off(deployment: &Deployment) -> bool {
+pub(crate) fn is_off(deployment: &Deployment) -> bool {
     let bounds = &deployment.config.replay;
     bounds.window.is_zero() || bounds.window_size == 0
 }
 
-async fn trailing_slot(deployment: &Deployment) -> Result<Result<Slot, Closed>> {
+pub(crate) async fn trailing_slot(deployment: &Deployment) -> Result<Result<Slot, Closed>> {
     let (sql, name) = (&deployment.sql, deployment.replay_slot());
     let query = "SELECT EXISTS (SELECT FROM outboxd.pipeline WHERE slot = $1),
         (SELECT count(*) FROM pg_replication_slots) >= current_setting('max_replication_slots')::int";

@@ -1,0 +1,73 @@
+use std::process::ExitCode;
+
+use outboxd_relay::printable;
+use outboxd_relay::teardown::{Plan, Teardown};
+
+use super::ConfigFile;
+use crate::terminal;
+
+#[derive(clap::Args)]
+pub(super) struct Args {
+    /// Go ahead although events are unsent or parked, and lose them
+    #[arg(long)]
+    force: bool,
+    /// Also drop a slot that the relay adopted
+    #[arg(long)]
+    drop_slot: bool,
+    /// Do not ask first. An adopted slot still stays without --drop-slot
+    #[arg(long)]
+    yes: bool,
+    /// Print the result as JSON
+    #[arg(long)]
+    json: bool,
+}
+
+pub(super) async fn execute(file: &ConfigFile, args: Args) -> anyhow::Result<ExitCode> {
+    let deployment = file.connect().await?;
+    let name = deployment.name.clone();
+    let Some(state) = deployment.state().await? else {
+        match args.json {
+            true => terminal::print_json(&Plan::default())?,
+            false => {
+                terminal::print(format!("Pipeline {name} is not set up, so there is nothing to remove."))?
+            }
+        }
+        return Ok(ExitCode::SUCCESS);
+    };
+    let question = format!("Slot {} was adopted, not made by the relay. Drop it too?", state.slot);
+    let drop_slot = args.drop_slot || state.slot_adopted && !args.yes && terminal::ask(&question)?;
+    let teardown = Teardown::prepare(deployment, state, drop_slot).await?;
+
+    if !args.yes {
+        eprintln!("{}", render(&teardown.plan, "will remove", "will keep"));
+    }
+    let ensure_nothing_is_lost = async || {
+        let objections = if args.force { Vec::new() } else { teardown.objections().await? };
+        anyhow::ensure!(
+            objections.is_empty(),
+            "nothing was removed: {}. Run the relay until `outboxd status` shows nothing left, or pass --force to lose them",
+            printable(objections.join("; ").as_bytes())
+        );
+        Ok(())
+    };
+    ensure_nothing_is_lost().await?;
+    if !args.yes {
+        terminal::confirm(&format!("Tear down pipeline {name}?"), false)?;
+        // The application may have written while the question stood.
+        ensure_nothing_is_lost().await?;
+    }
+
+    let done = teardown.execute().await?;
+    if args.json { terminal::print_json(&done) } else { terminal::print(render(&done, "removed", "kept")) }?;
+    Ok(if done.failed.is_empty() { ExitCode::SUCCESS } else { ExitCode::FAILURE })
+}
+
+fn render(plan: &Plan, remove: &str, keep: &str) -> String {
+    let removed = plan.removed.iter().map(|object| format!("{remove} {object}"));
+    let kept = plan.kept.iter().map(|left| format!("{keep} {}: {}", left.object, left.reason));
+    let failed = plan
+        .failed
+        .iter()
+        .map(|left| format!("could not remove {}, so delete it yourself: {}", left.object, left.reason));
+    removed.chain(kept).chain(failed).map(|line| printable(line.as_bytes())).collect::<Vec<_>>().join("\n")
+}

@@ -1,0 +1,155 @@
+//! What the relay needs of Kafka, for the topics that the configuration and a sample of rows name.
+
+use std::collections::BTreeMap;
+use std::pin::pin;
+
+use futures_util::TryStreamExt;
+use outboxd_config::{Delivery, Kafka};
+use outboxd_connect::quote_ident;
+use outboxd_publisher::{Cluster, Producer, TopicFacts, Unavailable};
+use outboxd_router::{Row, Scratch};
+
+use super::postgres::Resolved;
+use super::{Findings, Verdict};
+use crate::{Deployment, Outbox, Result, kafka_name, printable};
+
+const SAMPLE_ROWS: usize = 1000;
+const MAX_TOPICS: usize = 100;
+
+pub(super) async fn connect(kafka: &Kafka) -> Result<Producer> {
+    Ok(Producer::connect(&Cluster::new(kafka)?.without_topic_creation(), None).await?)
+}
+
+pub(super) async fn check(
+    producer: &Producer,
+    deployment: &Deployment,
+    resolved: &Resolved,
+    findings: &mut Findings,
+) -> Result<()> {
+    let mut topics = Topics { producer, met: BTreeMap::new() };
+    let is_set_up = resolved.state.as_ref().is_some_and(|state| state.ready);
+    for outbox in &resolved.outboxes {
+        let shape = outbox.current_shape()?;
+        let listed = outbox.config.mapping.allowed_topics.iter().flatten().map(String::as_str);
+        for topic in listed.filter(|name| !name.contains('*')).chain(shape.router.fixed_topic()) {
+            topics.meet(topic).await?;
+        }
+        let pending = outbox.config.pending.as_deref().filter(|sql| !is_set_up && *sql != "false");
+        if let Some(reason) = sample(deployment, outbox, pending, &mut topics).await? {
+            // Any other row has been dealt with, but the next may be like it.
+            let verdict = if pending.is_some() { Verdict::Fault } else { Verdict::Advice };
+            findings.add(verdict, "rows", format!("a row of {} cannot be sent: {reason}", outbox.name));
+        }
+    }
+    if is_set_up {
+        let waiting = "SELECT DISTINCT topic FROM outboxd.parked WHERE pipeline = $1 AND cause = 'topic'";
+        for topic in deployment.sql.query_scalar::<Option<String>, _>(waiting, &[&deployment.name]).await? {
+            topics.meet(&topic.unwrap_or_default()).await?;
+        }
+    }
+
+    if topics.met.is_empty() {
+        findings.ok("topics", "none is known yet, since they come from the rows");
+    }
+    let creates_topics = producer.broker_creates_topics().await;
+    for (topic, described) in &topics.met {
+        let (verdict, message) = judge(described, creates_topics);
+        findings.add(verdict, "topics", format!("topic {topic} {message}"));
+    }
+    if deployment.config.delivery == Delivery::ExactlyOnce {
+        let topic = kafka_name(&deployment.name, resolved.state.as_ref().map_or("id", |state| &state.id));
+        if let Err(Unavailable::Forbidden) = producer.describe(&topic).await? {
+            findings.fault(
+                "topics",
+                "exactly-once delivery needs Write on the transactional ids, and Create, Read and Write on the \
+                 topics, that begin with \"outboxd.\"; grant them to this Kafka user",
+            );
+        }
+    }
+    Ok(())
+}
+
+struct Topics<'a> {
+    producer: &'a Producer,
+    met: BTreeMap<String, Result<TopicFacts, Unavailable>>,
+}
+
+impl Topics<'_> {
+    async fn meet(&mut self, topic: &str) -> Result<Option<&TopicFacts>> {
+        if !self.met.contains_key(topic) && self.met.len() < MAX_TOPICS {
+            self.met.insert(topic.to_owned(), self.producer.describe(topic).await?);
+        }
+        Ok(self.met.get(topic).and_then(|described| described.as_ref().ok()))
+    }
+}
+
+/// Routes some rows, and returns why the first that would be parked would be.
+async fn sample(
+    deployment: &Deployment,
+    outbox: &Outbox,
+    condition: Option<&str>,
+    topics: &mut Topics<'_>,
+) -> Result<Option<String>> {
+    let Some(table) = &outbox.table else { return Ok(None) };
+    let columns: Vec<_> = table.columns.iter().map(|column| quote_ident(&column.name)).collect();
+    let query = format!(
+        "SELECT {} FROM {} WHERE ({}\n) LIMIT {SAMPLE_ROWS}",
+        columns.join(", "),
+        table.name,
+        condition.unwrap_or("true")
+    );
+    let (shape, producer) = (outbox.current_shape()?, topics.producer);
+    let (mut scratch, mut first) = (Scratch::default(), None);
+    let mut rows = pin!(outbox.rows(&deployment.sql, &query).await?);
+    while let Some(row) = rows.try_next().await? {
+        let values: Row<'_> = (0..row.len()).map(|index| row.get(index).map(str::as_bytes)).collect();
+        let objection = match shape.router.route(&values, &mut scratch) {
+            Ok(None) => None,
+            Ok(Some(record)) => topics.meet(record.topic).await?.and_then(|facts| {
+                Some(format!("{} (id {})", producer.objection(facts, &record)?, printable(record.id)))
+            }),
+            Err(unroutable) => Some(unroutable.reason),
+        };
+        first = first.or(objection);
+    }
+    Ok(first)
+}
+
+/// The message follows the topic's name.
+fn judge(described: &Result<TopicFacts, Unavailable>, creates_topics: Option<bool>) -> (Verdict, String) {
+    let facts = match (described, creates_topics) {
+        (Ok(facts), _) => facts,
+        (Err(Unavailable::Missing), Some(true)) => {
+            let message = "does not exist, and the broker will create it with its defaults; create it yourself to \
+                           choose its partitions and replicas";
+            return (Verdict::Advice, message.into());
+        }
+        (Err(why @ Unavailable::Missing), None) => {
+            return (Verdict::Advice, format!("{why}, unless the broker creates topics on demand"));
+        }
+        (Err(why), _) => return (Verdict::Fault, why.to_string()),
+    };
+    let limit = facts.max_message_bytes.map_or_else(
+        || "a size limit that this user cannot read (grant it DescribeConfigs)".to_owned(),
+        |limit| format!("max.message.bytes = {limit}"),
+    );
+    let (partitions, replicas) = (facts.partitions, facts.replicas);
+    let summary = format!("has {partitions} partitions, replication factor {replicas} and {limit}");
+    match facts.min_insync_replicas {
+        Some(least) if least > replicas => (
+            Verdict::Fault,
+            format!(
+                "{summary}. Its min.insync.replicas = {least} cannot be met; lower that, or add replicas"
+            ),
+        ),
+        least if least.unwrap_or(replicas) < 2 => (
+            Verdict::Advice,
+            format!(
+                "{summary}. An event that only one broker has acknowledged is lost with that broker; \
+                 use 3 replicas and min.insync.replicas = 2"
+            ),
+        ),
+        None => (Verdict::Advice, summary),
+        Some(_) => (Verdict::Ok, summary),
+    }
+}

@@ -1,0 +1,90 @@
+//! Tests every precondition, and goes on past each fault so that all are found at once. Changes nothing.
+//!
+//! Whatever `run` insists on is tested by the very function that `run` calls.
+
+mod advice;
+mod kafka;
+mod postgres;
+
+use std::sync::Arc;
+
+use outboxd_config::Config;
+use serde::Serialize;
+
+pub use self::advice::advice;
+pub(crate) use self::postgres::{ensure_intact, ensure_no_gap};
+use crate::{Deployment, Error, Result};
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Verdict {
+    Ok,
+    /// The relay works, and something could be safer.
+    Advice,
+    Fault,
+}
+
+#[derive(Debug, Clone, Serialize)]
+pub struct Finding {
+    pub verdict: Verdict,
+    pub subject: &'static str,
+    /// For a fault or advice, the cause and the remedy.
+    pub message: String,
+}
+
+pub async fn all(config: Arc<Config>) -> Vec<Finding> {
+    let mut findings = Findings::default();
+    let (deployment, producer) =
+        tokio::join!(Deployment::connect(config.clone()), kafka::connect(&config.kafka));
+    let deployment = findings.require("postgres", deployment);
+    let mut resolved = postgres::Resolved::default();
+    if let Some(deployment) = &deployment {
+        let version = deployment.sql.version();
+        findings.ok("postgres", format!("version {} at {}", version / 10000, deployment.sql.server()));
+        resolved = postgres::check(deployment, &mut findings).await;
+        let advice = findings.require("postgres", advice(deployment).await);
+        findings.0.extend(advice.into_iter().flatten());
+    }
+    if let Some(producer) = findings.require("kafka", producer) {
+        findings.ok("kafka", format!("connected to {}", config.kafka.brokers));
+        if let Some(deployment) = &deployment {
+            let outcome = kafka::check(&producer, deployment, &resolved, &mut findings).await;
+            findings.require("topics", outcome);
+        }
+    }
+    findings.0
+}
+
+#[derive(Default)]
+struct Findings(Vec<Finding>);
+
+impl Findings {
+    fn ok(&mut self, subject: &'static str, message: impl Into<String>) {
+        self.add(Verdict::Ok, subject, message.into());
+    }
+
+    fn advise(&mut self, subject: &'static str, message: impl Into<String>) {
+        self.add(Verdict::Advice, subject, message.into());
+    }
+
+    fn fault(&mut self, subject: &'static str, message: impl Into<String>) {
+        self.add(Verdict::Fault, subject, message.into());
+    }
+
+    /// Records a failure as a fault.
+    fn require<T>(&mut self, subject: &'static str, outcome: Result<T, impl Into<Error>>) -> Option<T> {
+        outcome.map_err(|error| self.fault(subject, error.into().to_string())).ok()
+    }
+
+    /// Records a failure as a fault, and success as `fine`.
+    fn test<T>(&mut self, subject: &'static str, outcome: Result<T>, fine: impl Into<String>) -> Option<T> {
+        self.require(subject, outcome).inspect(|_| self.ok(subject, fine))
+    }
+
+    /// Checks overlap, so a finding may come twice.
+    fn add(&mut self, verdict: Verdict, subject: &'static str, message: String) {
+        if self.0.iter().all(|known| known.message != message) {
+            self.0.push(Finding { verdict, subject, message });
+        }
+    }
+}

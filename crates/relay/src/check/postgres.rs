@@ -1,0 +1,212 @@
+//! What the relay needs of Postgres.
+
+use outboxd_checkpoint::{State, migrations};
+
+use super::Findings;
+use crate::guard::{Breach, Fingerprint};
+use crate::setup::{self, checks, publication};
+use crate::slot::{self, Slot};
+use crate::window::{self, Closed, Window};
+use crate::{Deployment, Error, Outbox, Outboxes, Result};
+
+/// What the checks of Kafka build on.
+#[derive(Default)]
+pub(super) struct Resolved {
+    pub(super) state: Option<State>,
+    /// Those that can be read and routed.
+    pub(super) outboxes: Vec<Outbox>,
+}
+
+pub(super) async fn check(deployment: &Deployment, findings: &mut Findings) -> Resolved {
+    let sql = &deployment.sql;
+    findings.test("wal_level", checks::ensure_logical(sql).await, "logical");
+    let system = deployment.replication().await.map(|connection| connection.system().clone());
+    let system = findings.test("replication", system, "the role may replicate, and a WAL sender is free");
+    findings.require("replication", slot::ensure_asynchronous(sql, &deployment.application_name()).await);
+
+    let mut outboxes = Vec::new();
+    for config in &deployment.config.outboxes {
+        let Some(outbox) = findings.require("outbox", Outbox::resolve(sql, config).await) else { continue };
+        let works = checks::ensure_statements_work(sql, &outbox).await;
+        if findings.test("outbox", works, format!("the mapping fits {}", outbox.name)).is_some() {
+            outboxes.push(outbox);
+        }
+    }
+
+    if findings.require("privileges", ensure_state_is_writable(deployment).await).is_none() {
+        return Resolved { state: None, outboxes };
+    }
+    let Some(state) = findings.require("state", deployment.state().await) else {
+        return Resolved { state: None, outboxes };
+    };
+    let slot_name = state.as_ref().map_or(setup::planned_slot(deployment), |state| &state.slot);
+    let room = count_slots(deployment, slot_name, findings).await;
+    findings.require("slots", room);
+    let outcome = match &state {
+        Some(state) if state.ready => later_start(deployment, state, system.is_some(), findings).await,
+        interrupted => first_start(deployment, interrupted.as_ref(), &outboxes, findings).await,
+    };
+    findings.require("outbox", outcome);
+    Resolved { state, outboxes }
+}
+
+async fn first_start(
+    deployment: &Deployment,
+    interrupted: Option<&State>,
+    outboxes: &[Outbox],
+    findings: &mut Findings,
+) -> Result<()> {
+    let sql = &deployment.sql;
+    let (slot_name, name) = (setup::planned_slot(deployment), setup::planned_publication(deployment));
+    let has_publication = publication::exists(sql, name).await?;
+    findings.require("privileges", ensure_may_create(deployment, has_publication).await);
+    if has_publication {
+        let complete = publication::ensure_complete(deployment, name).await;
+        findings.test("publication", complete, format!("the first start adopts publication {name}"));
+    } else {
+        let fingerprint = Fingerprint::take(sql, &deployment.config, name).await?;
+        fingerprint.unlogged().for_each(|fault| findings.fault("outbox", fault));
+        for outbox in outboxes {
+            findings.require("privileges", ensure_owned(deployment, outbox).await);
+        }
+    }
+    findings.require("publication", checks::ensure_state_is_private(deployment).await);
+
+    let slot = Slot::find(sql, slot_name).await?;
+    let ours = interrupted.is_some_and(|state| state.slot == slot_name && !state.slot_adopted);
+    if !ours || slot.is_none() {
+        let outboxes = Outboxes::resolve(sql, &deployment.config).await?;
+        let verb = if slot.is_some() { "adopts" } else { "creates" };
+        let startable = checks::ensure_startable(deployment, &outboxes, slot.as_ref()).await;
+        findings.test("first start", startable, format!("it {verb} slot {slot_name}"));
+    }
+    Ok(())
+}
+
+async fn later_start(
+    deployment: &Deployment,
+    state: &State,
+    may_replicate: bool,
+    findings: &mut Findings,
+) -> Result<()> {
+    let (sql, name) = (&deployment.sql, &state.publication);
+    if may_replicate {
+        let continuous = ensure_no_gap(deployment, &state.slot).await;
+        findings.test("slot", continuous, format!("{} continues from the stored position", state.slot));
+    }
+    match window::status(deployment, state).await? {
+        Window::Open(reach) => {
+            let since = reach.since.map_or(reach.from.to_string(), |since| format!("{since:.0}"));
+            findings.ok("replay", format!("the window reaches back to {since}"));
+        }
+        Window::Closed(off @ Closed::Off) => findings.ok("replay", off.to_string()),
+        Window::Closed(why) => findings.advise("replay", why.to_string()),
+    }
+    let intact = ensure_intact(deployment, state).await;
+    let Some(known) = findings.test("publication", intact, format!("{name} carries every insert")) else {
+        return Ok(());
+    };
+    let outboxes = Outboxes::resolve(sql, &deployment.config).await?;
+    findings.require("outbox", setup::tables::Known::load(sql, state, &outboxes).await);
+    for (outbox, table) in outboxes.tables() {
+        if known.tables.values().any(|watched| watched.oid == table.oid) {
+            continue;
+        }
+        findings.require("outbox", checks::ensure_pending_is_known(sql, outbox).await);
+        if state.publication_adopted {
+            findings.require("publication", publication::ensure_complete(deployment, name).await);
+        } else if Fingerprint::take(sql, &deployment.config, name).await?.faults(name).next().is_some() {
+            findings.require("privileges", ensure_owned(deployment, outbox).await);
+        }
+    }
+    Ok(())
+}
+
+/// Whether the slot continues from the stored position. Safe beside a running leader.
+pub(crate) async fn ensure_no_gap(deployment: &Deployment, slot: &str) -> Result<()> {
+    let slot = Slot::find(&deployment.sql, slot).await?;
+    let state = deployment.ready_state().await?;
+    let system = deployment.replication().await?.system().clone();
+    Ok(slot::ensure_continuous(slot.as_ref(), &state, &system)?)
+}
+
+/// The guards' verdict, without recording it.
+pub(crate) async fn ensure_intact(deployment: &Deployment, state: &State) -> Result<Fingerprint> {
+    let stored = Fingerprint::stored(state)?;
+    let verdict = stored.verify(&deployment.sql, &deployment.config, &state.publication).await?;
+    verdict.map_err(|(Breach::Silent(reason) | Breach::Columns(reason))| Error::gap(reason))
+}
+
+async fn count_slots(deployment: &Deployment, main: &str, findings: &mut Findings) -> Result<()> {
+    let query = "SELECT current_setting('max_replication_slots')::bigint, count(*),
+        count(*) FILTER (WHERE slot_name = $1), count(*) FILTER (WHERE slot_name = $2) FROM pg_replication_slots";
+    let row = deployment.sql.query_one(query, &[&main, &deployment.replay_slot()]).await?;
+    let number = |index| row.try_get::<_, i64>(index);
+    let (limit, used, keeps_window) = (number(0)?, number(1)?, !window::is_off(deployment));
+    let needed = used + 1 - number(2)?;
+    // `replay`, `status` and `teardown` borrow one for a while.
+    let wanted = needed + i64::from(keeps_window) * (1 - number(3)?) + 1;
+    let remedy = format!(
+        "drop an unused slot, or run ALTER SYSTEM SET max_replication_slots = {wanted} and restart Postgres"
+    );
+    if limit < needed {
+        findings.fault("slots", format!("all {limit} replication slots are in use; {remedy}"));
+    } else if limit < wanted {
+        let lack = "too few are free for the replay window and for commands that borrow one";
+        findings
+            .advise("slots", format!("{used} of {limit} replication slots are in use, so {lack}; {remedy}"));
+    } else {
+        findings.ok("slots", format!("{used} of {limit} in use"));
+    }
+    Ok(())
+}
+
+async fn ensure_state_is_writable(deployment: &Deployment) -> Result<()> {
+    let query = "SELECT quote_ident(current_user) FROM pg_namespace n WHERE nspname = 'outboxd' AND (
+        NOT has_schema_privilege(n.oid, 'USAGE') OR EXISTS (
+            SELECT FROM pg_class c, unnest(ARRAY['SELECT', 'INSERT', 'UPDATE', 'DELETE']) privilege
+            WHERE relnamespace = n.oid AND relname = ANY ($1) AND NOT has_table_privilege(c.oid, privilege)))";
+    let tables: Vec<_> = migrations::tables().collect();
+    match deployment.sql.query_opt_scalar::<String, _>(query, &[&tables]).await? {
+        None => Ok(()),
+        Some(role) => Err(Error::Config(format!(
+            "role {role} cannot keep its state in schema outboxd; run GRANT USAGE, CREATE ON SCHEMA outboxd TO {role}; \
+             GRANT SELECT, INSERT, UPDATE, DELETE ON ALL TABLES IN SCHEMA outboxd TO {role}"
+        ))),
+    }
+}
+
+async fn ensure_may_create(deployment: &Deployment, has_publication: bool) -> Result<()> {
+    let query = "SELECT quote_ident(current_user), quote_ident(current_database()),
+        has_database_privilege(current_database(), 'CREATE'),
+        (SELECT has_schema_privilege(oid, 'CREATE') FROM pg_namespace WHERE nspname = 'outboxd')";
+    let row = deployment.sql.query_one(query, &[]).await?;
+    let (role, database): (&str, &str) = (row.try_get(0)?, row.try_get(1)?);
+    let (in_database, in_schema): (bool, Option<bool>) = (row.try_get(2)?, row.try_get(3)?);
+    let place = if !in_database && (in_schema.is_none() || !has_publication) {
+        format!("DATABASE {database}")
+    } else if in_schema == Some(false) && migrations::version(&deployment.sql).await? < migrations::LATEST {
+        "SCHEMA outboxd".to_owned()
+    } else {
+        return Ok(());
+    };
+    Err(Error::Config(format!(
+        "role {role} cannot create what the first start needs; run GRANT CREATE ON {place} TO {role}, \
+         or have an administrator run what `outboxd init --print-sql` prints"
+    )))
+}
+
+/// Only a table's owner may put it in a publication.
+async fn ensure_owned(deployment: &Deployment, outbox: &Outbox) -> Result<()> {
+    let Some(table) = &outbox.table else { return Ok(()) };
+    let query =
+        "SELECT relowner::regrole::text FROM pg_class WHERE oid = $1 AND NOT pg_has_role(relowner, 'USAGE')";
+    let Some(owner) = deployment.sql.query_opt_scalar::<String, _>(query, &[&table.oid]).await? else {
+        return Ok(());
+    };
+    let statement = publication::definition(setup::planned_publication(deployment), &[&table.name]);
+    Err(Error::Config(format!(
+        "only its owner, {owner}, can publish {}; as that role, run {statement}",
+        table.name
+    )))
+}

@@ -1,0 +1,103 @@
+//! `outboxd teardown` removes what the relay made, nothing else, and no unsent event unless forced.
+
+use std::process::Command;
+
+use outboxd_tests::{Config, Fixture, Output, Process, eventually, outboxd_binary};
+use serde_json::json;
+
+/// The database's slots, publications and schema `outboxd`.
+fn objects(f: &Fixture) -> Vec<String> {
+    f.db.column(
+        "SELECT 'slot ' || slot_name FROM pg_replication_slots WHERE database = current_database() AND NOT temporary
+         UNION ALL SELECT 'publication ' || pubname FROM pg_publication
+         UNION ALL SELECT 'schema' FROM pg_namespace WHERE nspname = 'outboxd' ORDER BY 1",
+    )
+}
+
+fn on_a_terminal(f: &Fixture, config: &Config, answers: &str) -> Output {
+    let teardown = format!("'{}' teardown -c '{}'", outboxd_binary().display(), config.file().display());
+    let mut command = Command::new("sh");
+    command.args(["-c", r#"printf %s "$1" | script -qec "$2" /dev/null"#, "sh", answers, &teardown]);
+    Process::spawn("teardown", &command, &f.dir).wait()
+}
+
+#[test]
+fn it_shows_and_then_removes_all_that_the_relay_made() {
+    let f = Fixture::new();
+    let config = f.config().set("delivery", "exactly-once");
+    let mut relay = config.start();
+    f.write(10);
+    f.delivered();
+    let topic: String = f.db.value("SELECT concat_ws('.', 'outboxd', name, id) FROM outboxd.pipeline");
+    config.run(&["teardown", "--yes", "--force"]).exited(1).says("a relay is running");
+    relay.stop();
+
+    let before = objects(&f);
+    let plan = config.run(&["teardown"]).exited(2).says("--yes");
+    plan.says(&format!("will remove replication slot {}_replay", f.name)).says(&topic);
+    on_a_terminal(&f, &config, "n\n").exited(1).says("cancelled");
+    assert_eq!((before.len(), objects(&f)), (4, before.clone()));
+
+    assert_eq!(config.json(&["teardown", "--yes"])["removed"].as_array().unwrap().len(), 6);
+    assert_eq!(objects(&f), [""; 0]);
+    eventually("the topic to go", || !f.kafka.topics().contains(&topic));
+    assert_eq!((f.db.count("outbox"), f.records(10).len()), (10, 10));
+    assert_eq!(config.json(&["teardown", "--yes"])["removed"], json!([]));
+}
+
+#[test]
+fn it_refuses_to_lose_unsent_or_parked_events_unless_forced() {
+    let f = Fixture::new();
+    let config = f.config();
+    config.start().stop();
+    f.insert_for("not a topic", "key", "{}");
+    config.run(&["teardown", "--yes"]).exited(1).says("events are unsent");
+
+    let mut relay = config.start();
+    f.wait_until_confirmed();
+    relay.stop();
+    config.run(&["teardown", "--yes"]).exited(1).says("events are parked (1)").says("--force");
+    assert_eq!(objects(&f).len(), 4);
+    config.run(&["teardown", "--yes", "--force"]).success();
+    assert_eq!(objects(&f), [""; 0]);
+}
+
+#[test]
+fn an_adopted_publication_stays_and_an_adopted_slot_goes_only_when_told() {
+    let f = Fixture::new();
+    let slot = format!("{}_theirs", f.name);
+    f.db.execute("CREATE PUBLICATION theirs FOR TABLE outbox");
+    let config = f.config().set("postgres.slot", slot.as_str()).set("postgres.publication", "theirs");
+    let adopt = || {
+        if objects(&f).len() == 1 {
+            f.db.execute(&format!("SELECT pg_create_logical_replication_slot('{slot}', 'pgoutput')"));
+        }
+        config.start().stop();
+    };
+
+    adopt();
+    config.run(&["teardown", "--yes"]).success().says("kept publication theirs").says("It holds WAL");
+    assert_eq!(objects(&f), ["publication theirs", &format!("slot {slot}")]);
+    adopt();
+    on_a_terminal(&f, &config, "y\ny\n").success().says("was adopted, not made by the relay");
+    assert_eq!(objects(&f), ["publication theirs"]);
+    adopt();
+    config.run(&["teardown", "--yes", "--drop-slot"]).success();
+    assert_eq!(objects(&f), ["publication theirs"]);
+}
+
+#[test]
+fn the_schema_stays_for_another_pipeline_and_for_other_peoples_objects() {
+    let f = Fixture::new();
+    let other = f.config().set("name", format!("{}_other", f.name));
+    let mut relay = other.start();
+    f.config().start().stop();
+    f.config().run(&["teardown", "--yes"]).success().says("other pipelines use it");
+    f.write(10);
+    f.delivered().exactly_once();
+    relay.stop();
+
+    f.db.execute("CREATE TABLE outboxd.notes AS SELECT 1");
+    other.run(&["teardown", "--yes"]).success().says("kept schema outboxd");
+    assert_eq!((objects(&f), f.db.count("outboxd.notes")), (vec!["schema".to_owned()], 1));
+}
