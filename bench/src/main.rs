@@ -29,7 +29,7 @@ use crate::workload::{Backlog, Workload};
 #[derive(Parser)]
 #[command(name = "scripts/bench")]
 struct Options {
-    /// What to measure [default: everything, which takes about an hour and 30 GB of disk]
+    /// What to measure [default: everything, which needs about 30 GB of disk]
     #[arg(value_parser = PossibleValuesParser::new(scenarios::ALL.iter().map(|s| PossibleValue::new(s.name).help(s.about))))]
     scenarios: Vec<String>,
     /// Whom to run, of those that a scenario has
@@ -50,7 +50,7 @@ struct Options {
     /// Length of a latency run
     #[arg(long, default_value_t = 20, default_value_if("quick", "true", "5"), value_parser = value_parser!(u64).range(1..=3600))]
     seconds: u64,
-    /// Events that warm up the broker and the Connect worker first
+    /// Events that warm up the broker and the Connect worker first; 0 skips all warming up
     #[arg(long, value_name = "EVENTS", default_value_t = 500_000)]
     warm_up: u64,
     /// File to add the results to; the report covers all of it [default: a new one under target/bench]
@@ -115,10 +115,7 @@ fn measure(options: &Options, path: &Path) -> Result<bool> {
     ensure!(!selection.is_empty(), "none of these scenarios has any of these contestants");
     let mut arena = Arena::start(options.tweaks.clone());
     let setting = setting(&arena);
-    let needs_worker = selection.iter().any(|(scenario, contestants)| {
-        scenario.kind != Kind::FirstEvent && contestants.iter().any(|who| who.is_debezium())
-    });
-    warm_up(&mut arena, options.warm_up, needs_worker);
+    warm_up(&mut arena, options);
 
     let mut all_ran = true;
     for (scenario, contestants) in selection {
@@ -135,7 +132,7 @@ fn measure(options: &Options, path: &Path) -> Result<bool> {
             if outcome.is_err() && contestant.is_debezium() {
                 arena.discard_worker();
                 kept = None;
-                warm_up(&mut arena, options.warm_up, true);
+                warm_up(&mut arena, options);
             }
             if contestant.changes_rows() || matches!(scenario.kind, Kind::Latency(_)) {
                 kept = None;
@@ -150,16 +147,25 @@ fn measure(options: &Options, path: &Path) -> Result<bool> {
     Ok(all_ran)
 }
 
-/// Lets the JVMs compile their hot paths.
-fn warm_up(arena: &mut Arena, events: u64, worker: bool) {
-    if events == 0 {
+/// Lets the JVMs compile the paths that the selected scenarios use: large batches, and many small ones.
+fn warm_up(arena: &mut Arena, options: &Options) {
+    if options.warm_up == 0 {
         return;
     }
     eprintln!("warming up");
-    // Two passes: the second connector runs on code that the first has already made hot.
-    let backlog = Backlog::write(arena, Workload { events: events.div_ceil(2), ..Workload::STANDARD });
-    for _ in 0..2 {
-        drain::run(arena, &backlog, if worker { Contestant::DebeziumTuned } else { Contestant::Outboxd });
+    let selection = options.selection();
+    let uses_worker = selection.iter().any(|(scenario, contestants)| {
+        scenario.kind != Kind::FirstEvent && contestants.iter().any(|who| who.is_debezium())
+    });
+    let contestant = if uses_worker { Contestant::DebeziumTuned } else { Contestant::Outboxd };
+    let backlog = |arena: &Arena, events| Backlog::write(arena, Workload { events, ..Workload::STANDARD });
+    // In two passes, since a new connector makes the JVM discard some of what it compiled.
+    let half = backlog(arena, options.warm_up.div_ceil(2));
+    drain::run(arena, &half, contestant);
+    drain::run(arena, &half, contestant);
+    drop(half);
+    if selection.iter().any(|(scenario, _)| matches!(scenario.kind, Kind::Latency(_))) {
+        latency::run(arena, &backlog(arena, 100), contestant, 2000, 15);
     }
 }
 
