@@ -1,6 +1,9 @@
 //! A standby is promoted, or a disk is restored, under a relay.
 
-use outboxd_tests::{Config, Fixture, Kafka, Postgres, eventually};
+use std::fs;
+use std::path::PathBuf;
+
+use outboxd_tests::{Config, Fixture, Kafka, PATIENCE, Postgres, eventually};
 
 use crate::recover::{deliver_and_stop, recover};
 
@@ -21,8 +24,7 @@ impl Pair {
         f.db.execute("SELECT pg_create_physical_replication_slot('standby', true)");
         let mut standby = f.postgres.standby().setting("primary_slot_name", "standby");
         if version >= 17 {
-            standby =
-                standby.setting("hot_standby_feedback", "on").setting("wal_receiver_status_interval", "1");
+            standby = standby.setting("hot_standby_feedback", "on").setting("sync_replication_slots", "on");
         }
         let standby = standby.start();
         // The standby comes first, so the relay has to pass it over.
@@ -31,20 +33,21 @@ impl Pair {
         Self { f, standby, config }
     }
 
-    /// What `sync_replication_slots` does, without its pauses.
+    /// The standby keeps its copy of a slot only once the original has moved on.
     fn sync_slots(&self) {
         eventually("the slot to be copied to the standby", || {
             self.f.db.execute("SELECT pg_log_standby_snapshot()");
             self.f.write(10);
-            self.standby.catch_up_with(&self.f.postgres);
-            let standby = self.standby.admin();
-            standby.try_execute("SELECT pg_sync_replication_slots()").is_ok() && standby.holds(SYNCED)
+            // Cuts short the pause between two rounds of copying.
+            self.standby.admin().execute("SELECT pg_reload_conf()");
+            self.standby.admin().holds(SYNCED)
         });
     }
 
     /// No commit returns, and no event is sent, before the standby has it.
     fn lose_nothing(&self) {
         self.f.postgres.set("synchronized_standby_slots", "standby");
+        self.f.postgres.set("synchronous_standby_names", "walreceiver");
     }
 
     fn fail_over(&mut self) {
@@ -107,6 +110,19 @@ fn events_written_while_the_relay_was_stopped_survive_a_promotion_even_with_an_a
     pair.f.delivered().exactly_once();
 }
 
+#[test]
+fn events_wait_for_a_standby_that_is_down_and_the_relay_says_so() {
+    let pair = Pair::start(18, MODES[0]);
+    pair.f.postgres.set("synchronized_standby_slots", "standby");
+    let mut relay = pair.config.start();
+    pair.standby.stop();
+    pair.f.write(20);
+    relay.wait_for_log("synchronized_standby_slots");
+    assert_eq!(pair.f.check().missing, 20);
+    pair.standby.start_again();
+    pair.f.delivered().exactly_once();
+}
+
 /// The new timeline reuses the old one's positions, so resuming by them would skip its first events.
 #[test]
 fn events_that_the_new_primary_lost_are_reported_and_hide_no_new_ones() {
@@ -162,8 +178,8 @@ fn auto_recover_closes_the_gap_of_a_failover_and_no_other() {
         pair.send_doomed(10);
         pair.fail_over();
         let writers = pair.f.load().messy().start();
-        relays[0].wait_for_log(LOST_EVENTS);
-        eventually("a recovery", || relays.iter().any(|relay| relay.logged("recovered.") > 0));
+
+        eventually("a recovery", || relays.iter().any(|relay| relay.logged("Kafka may hold events") > 0));
         writers.wait_for_more(200);
         writers.stop();
         pair.f.checker().delivered_to(&pair.f.kafka, &[pair.f.events()]);
@@ -189,19 +205,28 @@ fn events_written_while_the_relay_was_stopped_are_recovered_after_a_promotion() 
 fn after_a_disk_is_restored_the_position_in_kafka_skips_nothing() {
     let f = Fixture::on(Postgres::start(), Kafka::shared());
     let config = f.config().set("delivery", "exactly-once");
-    // The restored log ends short of Kafka's position in one round, and has outgrown it in the other.
-    for written_after_restore in [10, 300] {
+    // The restored log ends short of Kafka's position, has outgrown it, or forks before it on a new timeline.
+    for (written_after_restore, is_promoted) in [(10, false), (300, false), (10, true)] {
         let mut relay = config.start();
         f.write(20);
-        f.wait_until_confirmed();
-        // The copy has to hold a checkpoint of the leader that goes on to write Kafka's position.
+        f.checker().delivered_to(&f.kafka, &[f.events()]);
+        // The copy holds a checkpoint of the leader that goes on to write Kafka's position.
         let disk = f.postgres.copy_disk();
         f.load().rows(1).topics(&[f.topic("doomed")]).write(100);
-        f.wait_until_confirmed();
+        f.checker().read(&f.kafka, PATIENCE, || f.topics());
         relay.stop();
+        let stopped_at: String = f.db.value("SELECT now()");
 
         f.postgres.restore_disk(&disk);
+        f.db.wait_until(&format!("now() > '{stopped_at}'::timestamptz + interval '1 s'"));
         f.load().rows(1).write(written_after_restore);
+        if is_promoted {
+            let data: PathBuf = f.db.value("SHOW data_directory");
+            f.postgres.stop();
+            fs::write(data.join("standby.signal"), "").unwrap();
+            f.postgres.start_again();
+            f.postgres.promote();
+        }
         let mut relay = config.start();
         f.checker().delivered_to(&f.kafka, &[f.events()]);
         relay.wait_for_log("Kafka holds events that this database");

@@ -75,7 +75,7 @@ fn harmless(before: &[&str], changes: &[&str]) {
         for change in changes {
             perform(&f, &[change, WRITE]);
             if is_running {
-                f.wait_until_confirmed();
+                f.delivered();
             }
         }
         let mut relay = relay.unwrap_or_else(|| f.config().start());
@@ -429,7 +429,7 @@ fn prepared_transactions_count_when_they_commit() {
         ));
     }
     f.write(20);
-    f.wait_until_confirmed();
+    f.delivered();
     relay.stop();
     perform(&f, &["COMMIT PREPARED 'kept'", "ROLLBACK PREPARED 'undone'"]);
     let _relay = f.config().start();

@@ -1,6 +1,6 @@
 //! `run` exits 3, then `recover`, then `run`, and nothing is missing.
 
-use outboxd_tests::{Config, Fixture, Kafka, Postgres};
+use outboxd_tests::{Config, Fixture, Kafka, Postgres, Process};
 use serde_json::Value;
 
 pub(crate) const MARKING: &str = r#"pending = "published_at IS NULL"
@@ -87,6 +87,21 @@ fn a_recreated_slot_is_a_gap() {
 }
 
 #[test]
+fn a_slot_advanced_behind_a_running_relays_back_is_a_gap() {
+    let f = Fixture::new();
+    let mut relay = f.config().start();
+    relay.freeze();
+    let slot = format!("FROM pg_replication_slots WHERE slot_name = '{}'", f.name);
+    f.db.execute(&format!("SELECT pg_terminate_backend(active_pid) {slot}"));
+    f.wait_until_slot_is_free();
+    f.write(30);
+    f.db.execute(&format!("SELECT pg_replication_slot_advance(slot_name, pg_current_wal_lsn()) {slot}"));
+    relay.thaw();
+    relay.wait().exited(3);
+    recover(&f, &f.config(), "past the stored position");
+}
+
+#[test]
 fn the_replay_window_gives_back_deleted_rows_and_messages_of_a_dropped_slot() {
     let f = Fixture::new();
     let config = with_messages(&f);
@@ -105,12 +120,20 @@ fn an_invalidated_slot_is_diagnosed_and_replaced() {
     let postgres = Postgres::builder().setting("max_slot_wal_keep_size", "32MB").start();
     let f = Fixture::on(postgres, Kafka::shared());
     deliver_and_stop(&f, &f.config());
-    for _ in 0..5 {
-        f.write(10);
-        f.db.execute("SELECT pg_switch_wal()");
+    for is_running in [false, true] {
+        let mut relay = is_running.then(|| f.config().start());
+        relay.iter_mut().for_each(Process::freeze);
+        for _ in 0..5 {
+            f.write(10);
+            f.db.execute("SELECT pg_switch_wal()");
+        }
+        f.db.execute("CHECKPOINT");
+        if let Some(mut relay) = relay {
+            relay.thaw();
+            relay.wait().exited(3);
+        }
+        recover(&f, &f.config(), "Postgres has invalidated replication slot");
     }
-    f.db.execute("CHECKPOINT");
-    recover(&f, &f.config(), "Postgres has invalidated replication slot");
 }
 
 #[test]

@@ -26,8 +26,7 @@ pub async fn open_snapshot(deployment: &Deployment, snapshot: &str) -> Result<Sq
 /// SQL for the rows that a first start publishes. Without `pending` the table was empty a moment ago,
 /// so any row is new.
 pub(crate) async fn pending_condition(sql: &Client, outbox: &Outbox, publication: &str) -> Result<String> {
-    let pending = outbox.config.pending.as_deref().unwrap_or("true");
-    Ok(format!("({pending}\n) AND {}", outbox.scope(sql, publication).await?))
+    Ok(format!("{} AND {}", crate::setup::pending(outbox), outbox.scope(sql, publication).await?))
 }
 
 /// A row of [`Outbox::rows`], as the log would give it.

@@ -11,7 +11,7 @@ use std::sync::Arc;
 
 use futures_util::{Stream, TryStreamExt};
 use outboxd_connect::Sql;
-use outboxd_decoder::tuple::{self, Tuple};
+use outboxd_decoder::tuple;
 use outboxd_router::{Column, Scratch};
 use tokio_postgres::binary_copy::BinaryCopyInWriter;
 use tokio_postgres::types::{Json, Type};
@@ -19,7 +19,7 @@ use tokio_postgres::{Client, SimpleQueryRow, Transaction};
 
 use super::identity::{self, Identity};
 use super::log::Logged;
-use crate::backfill::Stage;
+use crate::backfill::{Stage, values};
 use crate::error::damaged;
 use crate::{Error, Outbox, Outboxes, Result, Shape};
 
@@ -175,10 +175,6 @@ impl<'a> Merge<'a> {
             events.iter().map(|event| event.identity.as_ref().map(|it| &it[..])).collect();
         Ok(self.sql.query_scalar(query, &[&identities]).await?)
     }
-}
-
-fn values(row: &SimpleQueryRow) -> Result<Tuple<'_>> {
-    (0..row.len()).map(|index| Ok(row.try_get(index)?.map(str::as_bytes))).collect()
 }
 
 /// Events parked past the stored position do not count: the next start forgets them.
