@@ -12,6 +12,7 @@
 mod cluster;
 mod context;
 mod error;
+mod flight;
 mod lane;
 mod native;
 mod precautions;
@@ -24,6 +25,7 @@ mod transaction;
 pub use cluster::Cluster;
 pub use context::Context;
 pub use error::Error;
+pub use flight::Flight;
 pub use lane::Lane;
 pub use native::header_values;
 pub use precautions::Precautions;

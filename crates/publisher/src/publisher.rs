@@ -4,14 +4,13 @@ use std::time::{Duration, Instant};
 use outboxd_router::Record;
 use rdkafka::error::RDKafkaErrorCode;
 use rdkafka::producer::{Producer as _, PurgeConfig};
-use slab::Slab;
 use tokio::time::{sleep, timeout};
 
 use crate::context::Report;
 use crate::native::{self, Outgoing};
 use crate::precautions::digest;
 use crate::topics::{Topic, Topics, Waiting};
-use crate::{Error, Precautions, Producer, Unavailable, topic};
+use crate::{Error, Flight, Precautions, Producer, Unavailable, topic};
 
 /// Memory for records that are not acknowledged yet. A larger record goes alone.
 const QUEUE_BYTES: usize = 8 << 20;
@@ -33,7 +32,7 @@ pub struct Publisher {
     producer: Producer,
     topics: Topics,
     precautions: Precautions,
-    in_flight: Slab<InFlight>,
+    in_flight: Flight<InFlight>,
     queued_bytes: usize,
     reports: Vec<Report>,
     /// The oldest ticket in flight, and since when it has been that.
@@ -64,7 +63,6 @@ pub enum Rejection {
 }
 
 struct InFlight {
-    ticket: u64,
     placement: Placement,
     /// Set if the record travels alone, so that a refusal is its own fault.
     digest: Option<u64>,
@@ -81,7 +79,7 @@ impl Publisher {
             topics: Topics::new(producer.clone()),
             producer,
             precautions,
-            in_flight: Slab::new(),
+            in_flight: Flight::default(),
             queued_bytes: 0,
             reports: Vec::new(),
             oldest: None,
@@ -167,7 +165,7 @@ impl Publisher {
         let Placement { partition, size, .. } = placement;
         let topic = &mut self.topics.all[placement.topic];
         let digest = (topic.suspicion > 0).then(|| digest(record));
-        let slot = self.in_flight.insert(InFlight { ticket, placement, digest });
+        let slot = self.in_flight.insert(ticket, InFlight { placement, digest });
         self.queued_bytes += size + RECORD_COST;
         topic.unsettled += 1;
 
@@ -205,12 +203,11 @@ impl Publisher {
         self.producer.context().swap_reports(&mut reports);
         let mut failure = None;
         for Report { slot, outcome } in reports.drain(..) {
-            let Some(sent) = self.in_flight.try_remove(slot) else { continue };
+            let Some((sent, outcome)) = self.in_flight.handle_report(slot, outcome, &mut acknowledged) else {
+                continue;
+            };
             let result = match outcome {
-                Ok(()) => {
-                    acknowledged(sent.ticket);
-                    self.handle_ack(sent.placement, failure.is_none())
-                }
+                Ok(()) => self.handle_ack(sent.placement, failure.is_none()),
                 Err(code) => Err(self.handle_failure(&sent, code)),
             };
             failure = failure.or(result.err());
@@ -238,7 +235,7 @@ impl Publisher {
     /// Says that a restart will not resend anything acknowledged so far.
     pub fn settled(&mut self) {
         self.topics.all.iter_mut().for_each(|topic| topic.unsettled = 0);
-        for (_, sent) in &self.in_flight {
+        for (_, sent) in self.in_flight.iter() {
             self.topics.all[sent.placement.topic].unsettled += 1;
         }
     }
@@ -335,12 +332,12 @@ impl Publisher {
             return Ok(());
         }
         self.ticked = self.now;
-        let oldest = self.in_flight.iter().map(|(_, sent)| sent).min_by_key(|sent| sent.ticket);
+        let oldest = self.in_flight.iter().min_by_key(|(ticket, _)| ticket);
         let since =
             |ticket| self.oldest.filter(|(known, _)| *known == ticket).map_or(self.now, |(_, since)| since);
-        self.oldest = oldest.map(|sent| (sent.ticket, since(sent.ticket)));
+        self.oldest = oldest.map(|(ticket, _)| (*ticket, since(*ticket)));
         let patience = STALL + Duration::from_secs(self.queued_bytes as u64 >> 20);
-        if let Some((sent, (_, since))) = oldest.zip(self.oldest)
+        if let Some(((_, sent), (_, since))) = oldest.zip(self.oldest)
             && self.now - since > patience
         {
             let Placement { topic, partition, .. } = sent.placement;

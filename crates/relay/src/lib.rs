@@ -34,6 +34,8 @@ pub mod replay;
 mod resolver;
 mod session;
 pub mod setup;
+#[cfg(test)]
+mod simulation;
 pub mod slot;
 pub mod status;
 mod supervisor;

@@ -1,6 +1,6 @@
 use outboxd_config as config;
 
-use super::{Address, Holds};
+use super::{Address, Cause, Holds, QUEUED};
 
 /// A replay's request that the leader send nothing to some topics.
 #[derive(Debug, Clone, PartialEq, Eq)]
@@ -34,8 +34,23 @@ impl Lot {
         self.bytes = self.bytes.saturating_sub(size as u64);
     }
 
+    /// Why an event has to wait, if it does. A new one waits behind every parked event of its key, and a
+    /// parked one only behind those `ahead` of it.
     #[inline]
-    pub(crate) fn holds_topic(&self, topic: &str) -> bool {
+    pub(crate) fn hindrance(
+        &self,
+        topic: &str,
+        key: Option<&[u8]>,
+        ahead: Option<&Holds>,
+    ) -> Option<(Cause, String)> {
+        if ahead.unwrap_or(&self.holds).blocks(Some(topic), key) {
+            return Some((Cause::Queued, QUEUED.to_owned()));
+        }
+        self.holds_topic(topic).then(|| (Cause::Held, format!("a replay holds topic {topic}")))
+    }
+
+    #[inline]
+    fn holds_topic(&self, topic: &str) -> bool {
         self.topic_holds
             .iter()
             .any(|hold| hold.topics.as_ref().is_none_or(|topics| topics.iter().any(|held| held == topic)))

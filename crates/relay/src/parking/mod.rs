@@ -6,6 +6,7 @@
 pub mod desk;
 mod holds;
 mod lot;
+mod pass;
 pub(crate) mod store;
 
 use std::sync::Arc;
@@ -14,9 +15,12 @@ pub use holds::{Address, Holds};
 pub(crate) use lot::{Lot, TopicHold};
 use outboxd_decoder::tuple;
 use outboxd_router::Column;
+pub(crate) use pass::{Pass, Step};
 pub use store::StoredRow;
 
 use crate::{Event, Place};
+
+const QUEUED: &str = "an earlier event of its key is parked";
 
 /// Why an event is parked.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]

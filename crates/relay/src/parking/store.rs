@@ -11,7 +11,7 @@ use tokio_postgres::binary_copy::BinaryCopyInWriter;
 use tokio_postgres::types::{Json, PgLsn, Type};
 use tokio_postgres::{Client, Row};
 
-use super::{Address, Lot, Obstacle, Parked, TopicHold, Verdict};
+use super::{Address, Cause, Lot, Obstacle, Parked, TopicHold, Verdict};
 use crate::error::damaged;
 use crate::{Place, Result};
 
@@ -96,6 +96,13 @@ pub(crate) struct Waiting {
     pub(crate) drop_requested: bool,
     /// Left out for an event that is to be dropped, or that was refused and is not to be retried.
     pub(crate) row: Option<StoredRow>,
+}
+
+impl Waiting {
+    /// One that leaves the event at its address.
+    pub(crate) fn obstacle(&self, cause: Cause, reason: String) -> Box<Obstacle> {
+        Box::new(Obstacle { cause, reason, id: None, address: self.address.clone() })
+    }
 }
 
 pub struct StoredRow {

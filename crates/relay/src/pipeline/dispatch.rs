@@ -42,8 +42,8 @@ impl Dispatcher {
         matches!(event.route(&mut self.scratch), Ok(None))
     }
 
-    /// A new event waits behind every parked one of its key. A parked one waits only behind those
-    /// `ahead` of it. `open` gives the ticket for a record about to be sent.
+    /// For a parked event, `ahead` are the earlier ones that stay. `open` gives the ticket for a record
+    /// about to be sent.
     #[inline]
     pub(super) async fn dispatch(
         &mut self,
@@ -65,10 +65,8 @@ impl Dispatcher {
                 })));
             }
         };
-        let (cause, reason) = if ahead.unwrap_or(&lot.holds).blocks(Some(record.topic), record.key) {
-            (Cause::Queued, "an earlier event of its key is parked".to_owned())
-        } else if lot.holds_topic(record.topic) {
-            (Cause::Held, format!("a replay holds topic {}", record.topic))
+        let (cause, reason) = if let Some(hindrance) = lot.hindrance(record.topic, record.key, ahead) {
+            hindrance
         } else {
             let mut placed = self.publisher.place(&record).await?;
             if let (Err(rejection @ Rejection::Topic(..)), None) = (&placed, ahead)

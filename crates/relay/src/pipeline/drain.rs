@@ -7,16 +7,8 @@ use super::dispatch::Outcome;
 use super::{Effect, Entry, Pipeline, weigh};
 use crate::marking::Mark;
 use crate::parking::store::{self, StoredRow, Waiting};
-use crate::parking::{Cause, Holds, Obstacle, Verdict};
+use crate::parking::{Cause, Holds, Obstacle, Pass, Step, Verdict};
 use crate::{Event, Result};
-
-#[derive(Default)]
-pub(super) struct Pass {
-    /// The last event looked at.
-    after: i64,
-    /// The events looked at that stay.
-    staying: Holds,
-}
 
 impl Pipeline {
     pub(super) async fn tend_parked(&mut self) -> Result<()> {
@@ -32,11 +24,10 @@ impl Pipeline {
         let Some(after) = self.pass.as_ref().map(|pass| pass.after) else { return Ok(()) };
         self.settle().await?;
         let page = self.parked_page(after).await?;
-        let is_last = page.last().is_none_or(|last| last.seq >= self.ledger.latest().parked);
+        let is_last = Pass::ends_with(&page, self.ledger.latest());
         let mut pass = self.pass.take().unwrap_or_default();
         for waiting in page {
-            pass.after = waiting.seq;
-            self.judge(waiting, &mut pass.staying).await?;
+            self.judge(&waiting, &mut pass).await?;
         }
         self.pass = Some(pass);
         if is_last {
@@ -61,45 +52,30 @@ impl Pipeline {
         Ok(())
     }
 
-    async fn judge(&mut self, waiting: Waiting, staying: &mut Holds) -> Result<()> {
-        let Some(row) = &waiting.row else {
-            match waiting.drop_requested {
-                true => self.remove(&waiting, Verdict::Dropped),
-                false => staying.hold(&waiting.address),
+    async fn judge(&mut self, waiting: &Waiting, pass: &mut Pass) -> Result<()> {
+        let verdict = match pass.examine(&mut self.lot, waiting) {
+            Step::Decided(verdict) => verdict,
+            Step::Resend(row) => {
+                let obstacle = self.resend(waiting, row, &pass.staying).await?;
+                pass.conclude(&mut self.lot, waiting, obstacle)
             }
-            return Ok(());
         };
-        let address = &waiting.address;
-        // Under its old address too, in case the configuration has moved it since.
-        let outcome = if staying.blocks(address.topic.as_deref(), address.key.as_deref()) {
-            stays(&waiting, Cause::Queued, "an earlier event of its key is parked".to_owned())
-        } else {
-            self.resend(&waiting, row, staying).await?
-        };
-        match outcome {
-            Outcome::Sent | Outcome::Filtered => self.remove(&waiting, Verdict::Released),
-            Outcome::Stopped(obstacle) => {
-                staying.hold(&obstacle.address);
-                if waiting.retry_requested
-                    || obstacle.reason != waiting.reason
-                    || obstacle.address != *address
-                {
-                    self.lot.holds.release(address);
-                    self.lot.holds.hold(&obstacle.address);
-                    self.append(
-                        self.ledger.latest(),
-                        Some(Effect::Verdict(waiting.seq, Verdict::Kept(obstacle))),
-                    );
-                }
-            }
+        // The verdict follows the record in the ledger, so it is stored only once that is acknowledged.
+        if let Some(verdict) = verdict {
+            self.append(self.ledger.latest(), Some(Effect::Verdict(waiting.seq, verdict)));
         }
         Ok(())
     }
 
-    async fn resend(&mut self, waiting: &Waiting, row: &StoredRow, staying: &Holds) -> Result<Outcome> {
+    async fn resend(
+        &mut self,
+        waiting: &Waiting,
+        row: &StoredRow,
+        staying: &Holds,
+    ) -> Result<Option<Box<Obstacle>>> {
         let shape = match self.outboxes.stored_shape(&row.outbox, &row.columns) {
             Ok(shape) => shape,
-            Err(reason) => return Ok(stays(waiting, Cause::Refused, reason)),
+            Err(reason) => return Ok(Some(waiting.obstacle(Cause::Refused, reason))),
         };
         let event = Event { shape: &shape, row: row.values()?, place: row.place };
         let (ledger, weight, tracer) = (&mut self.ledger, &mut self.weight, &self.tracer);
@@ -108,20 +84,16 @@ impl Pipeline {
             let effect = weigh(weight, Mark::of(&event).map(Effect::Mark));
             ledger.open(ledger.latest(), Entry { committed_at: None, effect, span })
         };
-        let outcome = self.dispatcher.dispatch(&event, &self.lot, Some(staying), open).await?;
-        if matches!(outcome, Outcome::Sent) {
-            self.handle_sent();
+        match self.dispatcher.dispatch(&event, &self.lot, Some(staying), open).await? {
+            Outcome::Sent => self.handle_sent(),
+            Outcome::Filtered => {}
+            Outcome::Stopped(obstacle) => return Ok(Some(obstacle)),
         }
-        Ok(outcome)
+        Ok(None)
     }
 
-    /// The verdict follows the record in the ledger, so it is stored only once that is acknowledged.
     pub(super) fn remove(&mut self, waiting: &Waiting, verdict: Verdict) {
         self.lot.remove(&waiting.address, waiting.size);
         self.append(self.ledger.latest(), Some(Effect::Verdict(waiting.seq, verdict)));
     }
-}
-
-fn stays(waiting: &Waiting, cause: Cause, reason: String) -> Outcome {
-    Outcome::Stopped(Box::new(Obstacle { cause, reason, id: None, address: waiting.address.clone() }))
 }

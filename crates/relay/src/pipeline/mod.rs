@@ -20,13 +20,12 @@ use tokio::sync::Mutex;
 use tokio_util::sync::CancellationToken;
 
 use self::dispatch::{Dispatcher, Outcome};
-use self::drain::Pass;
 use self::storing::Round;
 use crate::exactly_once::ExactlyOnce;
 use crate::keeper::{Batch, Keeper};
 use crate::marking::Mark;
 use crate::metrics::Metrics;
-use crate::parking::{Lot, Obstacle, Parked, Verdict};
+use crate::parking::{Lot, Obstacle, Parked, Pass, Verdict};
 use crate::{Error, Event, Item, Outboxes, Relay, Result, Source, Tracer, printable};
 
 /// Bounds the ledger while one partition is stalled and the others go on.
