@@ -6,9 +6,10 @@ use foldhash::{HashMap, HashMapExt};
 use outboxd_checkpoint::Position;
 use outboxd_connect::Sql;
 use outboxd_decoder::pgoutput::Relation;
-use outboxd_decoder::{Change, Feedback, History, Origin, Stream};
+use outboxd_decoder::{Change, Feedback, History, Lsn, Origin, Stream};
 
 use crate::guard::Fingerprint;
+use crate::marking::moves;
 use crate::resolver::{Prefixes, Resolver, unknown_relation};
 use crate::{Deployment, Event, Item, Outboxes, Place, Result, Shape, Source};
 
@@ -19,6 +20,8 @@ pub struct Feed {
     resolver: Resolver,
     relations: HashMap<u32, Known>,
     prefixes: Prefixes,
+    /// The last transaction in which marking moved rows, and their outbox.
+    moving: Option<(Lsn, Vec<u8>)>,
 }
 
 struct Known {
@@ -40,7 +43,7 @@ impl Feed {
         fingerprint: Fingerprint,
     ) -> Result<Self> {
         let (resolver, prefixes) = (Resolver::new(sql, outboxes, fingerprint), Prefixes::new(outboxes)?);
-        Ok(Self { stream, history, from, resolver, relations: HashMap::new(), prefixes })
+        Ok(Self { stream, history, from, resolver, relations: HashMap::new(), prefixes, moving: None })
     }
 
     /// Stops at a breach of the guards before giving any row from after it, which would overtake the missed ones.
@@ -73,7 +76,14 @@ impl Source for Feed {
                 if known.shape.is_none() {
                     known.shape = Some(Box::pin(self.resolver.shape(&known.relation, &origin)).await?);
                 }
-                (known.shape.as_ref().and_then(Option::as_ref), tuple, origin)
+                let moving = self.moving.as_ref().filter(|(commit_lsn, _)| *commit_lsn == origin.commit_lsn);
+                let is_event =
+                    |shape: &&Arc<Shape>| moving.is_none_or(|(_, outbox)| outbox != shape.outbox.as_bytes());
+                (known.shape.as_ref().and_then(Option::as_ref).filter(is_event), tuple, origin)
+            }
+            Some(Change::Message { prefix, content, origin }) if prefix == moves::NOTICE.as_bytes() => {
+                self.moving = Some((origin.commit_lsn, content.to_vec()));
+                return Ok(Some(Item::Nothing));
             }
             Some(Change::Message { prefix, content, origin }) if is_new(&origin) => {
                 (self.prefixes.shape(prefix), [Some(prefix), Some(content)].into_iter().collect(), origin)

@@ -10,7 +10,7 @@ use tokio_postgres::types::Type;
 use tokio_postgres::{Client, SimpleQueryMessage, SimpleQueryRow};
 
 use crate::catalog::Table;
-use crate::marking::RowKey;
+use crate::marking::{RowKey, moves};
 use crate::{Error, Result};
 
 /// Shapes kept for each outbox. More than one is needed only around a change of columns.
@@ -33,6 +33,7 @@ pub struct Outbox {
     pub name: Arc<str>,
     pub config: outboxd_config::Outbox,
     pub table: Option<Table>,
+    pub(crate) marking_moves_rows: bool,
     shapes: Mutex<Vec<Arc<Shape>>>,
 }
 
@@ -45,7 +46,17 @@ impl Outbox {
             }
             Source::Messages(prefix) => (format!("messages:{prefix}"), None),
         };
-        let outbox = Self { name: name.into(), config: config.clone(), table, shapes: Mutex::default() };
+        let marking_moves_rows = match &table {
+            Some(table) => moves::moves_rows(sql, table, config).await?,
+            None => false,
+        };
+        let outbox = Self {
+            name: name.into(),
+            config: config.clone(),
+            table,
+            marking_moves_rows,
+            shapes: Mutex::default(),
+        };
         outbox.current_shape()?;
         Ok(outbox)
     }

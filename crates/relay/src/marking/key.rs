@@ -19,16 +19,10 @@ impl RowKey {
     pub(crate) fn new(table: &Table, outbox: &Outbox, shape: &[Column]) -> Self {
         let index_of = |name: &String| shape.iter().position(|column| column.name == *name);
         let key = table.key.iter().map(index_of).collect::<Option<Vec<_>>>().filter(|key| !key.is_empty());
-        let assigned = |name: &str| match &outbox.after_publish {
-            AfterPublish::Set(assignments) => assignments.split(',').any(|assignment| {
-                let target = assignment.split('=').next().unwrap_or_default().trim();
-                target.trim_matches('"').eq_ignore_ascii_case(name)
-            }),
-            _ => false,
-        };
         let is_unique = key.is_some();
-        let indexes =
-            key.unwrap_or_else(|| (0..shape.len()).filter(|index| !assigned(&shape[*index].name)).collect());
+        let indexes = key.unwrap_or_else(|| {
+            (0..shape.len()).filter(|index| !assigns(outbox, &shape[*index].name)).collect()
+        });
         let columns = indexes.iter().map(|index| shape[*index].name.clone()).collect();
         Self { outbox: table.name.as_str().into(), columns, is_unique, indexes }
     }
@@ -39,4 +33,13 @@ impl RowKey {
     ) -> impl ExactSizeIterator<Item = Option<&'a [u8]>> {
         self.indexes.iter().map(|index| row.get(*index).copied().flatten())
     }
+}
+
+/// Whether `after_publish` sets this column.
+pub(super) fn assigns(outbox: &Outbox, column: &str) -> bool {
+    let AfterPublish::Set(assignments) = &outbox.after_publish else { return false };
+    assignments.split(',').any(|assignment| {
+        let target = assignment.split('=').next().unwrap_or_default();
+        target.trim_matches(|c: char| c.is_whitespace() || "()\"".contains(c)).eq_ignore_ascii_case(column)
+    })
 }

@@ -4,6 +4,7 @@
 //! be marked yet is recorded with that checkpoint and retried, so no mark is lost and none pins the log.
 
 mod key;
+pub(crate) mod moves;
 pub(crate) mod owed;
 
 use std::sync::Arc;
@@ -102,6 +103,7 @@ struct Marker<'a> {
     table: &'a Table,
     after_publish: &'a AfterPublish,
     columns: &'a [String],
+    moves_rows: bool,
 }
 
 /// The inner error is the statement's, and leaves the connection usable.
@@ -111,7 +113,12 @@ impl<'a> Marker<'a> {
     /// `None` if the outbox does not mark, or no longer does.
     fn new(outbox: Option<&'a Outbox>, columns: &'a [String]) -> Option<Self> {
         let outbox = outbox.filter(|outbox| !matches!(outbox.config.after_publish, AfterPublish::Keep))?;
-        Some(Self { table: outbox.table.as_ref()?, after_publish: &outbox.config.after_publish, columns })
+        Some(Self {
+            table: outbox.table.as_ref()?,
+            after_publish: &outbox.config.after_publish,
+            columns,
+            moves_rows: outbox.marking_moves_rows,
+        })
     }
 
     /// Returns the indexes of the rows that are locked, not visible or gone.
@@ -134,9 +141,11 @@ impl<'a> Marker<'a> {
             }
             _ => ("UPDATE", format!("DELETE FROM {name} USING")),
         };
+        let notice = if self.moves_rows { moves::notice(self.table) } else { "true".to_owned() };
         format!(
             "WITH {}, locked AS (
-                SELECT t.tableoid AS outboxd_table, t.ctid AS outboxd_row, outboxd_n FROM {} FOR {lock} OF t SKIP LOCKED),
+                SELECT t.tableoid AS outboxd_table, t.ctid AS outboxd_row, outboxd_n FROM {}
+                WHERE {notice} FOR {lock} OF t SKIP LOCKED),
              changed AS ({change} locked WHERE {name}.ctid = outboxd_row AND {name}.tableoid = outboxd_table RETURNING outboxd_n)
              SELECT outboxd_n FROM wanted EXCEPT SELECT outboxd_n FROM changed",
             self.wanted(),
