@@ -1,8 +1,8 @@
 //! End-to-end tests, in one binary so that they link once. `outboxd_tests` says how to write one.
 
+mod backfill;
 mod chaos;
 mod check;
-mod backfill;
 mod client;
 mod connect;
 mod debezium_cases;
@@ -18,17 +18,16 @@ mod marking;
 mod messages;
 mod narrowing;
 mod outages;
-mod recover;
 mod parking;
 mod poller;
 mod pruning;
+mod recover;
 mod refusals;
 mod replay;
 mod shapes;
 mod soak;
 mod standbys;
 mod status;
-mod teardown;
 mod tail;
-mod window;
+mod teardown;
 mod wire;

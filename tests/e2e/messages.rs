@@ -75,7 +75,7 @@ fn with_no_table_at_all_a_bad_message_is_parked_whole() {
 fn the_documented_revoke_keeps_other_roles_from_emitting() {
     let f = Fixture::empty();
     let manual = include_str!("../../docs/replace-poller.md");
-    let revoke = manual.split("```").find(|block| block.contains("REVOKE")).unwrap();
+    let revoke = manual.split("```").find(|block| block.contains("REVOKE EXECUTE")).unwrap();
     let (app, stranger) = (format!("{}_app", f.name), format!("{}_stranger", f.name));
     f.db.execute(&format!("CREATE ROLE {app}; CREATE ROLE {stranger}"));
     f.db.execute(&revoke.trim_start_matches("sql").replace("orders_app", &app));

@@ -19,16 +19,14 @@ fn a_poller_is_replaced_restored_and_replaced_again_under_load() {
         let mut relay = config.start();
         writers.wait_for_more(300);
         relay.stop();
-        f.wait_until_slot_is_free();
-        f.db.execute(&format!(
-            "SELECT pg_drop_replication_slot(slot_name) FROM pg_replication_slots WHERE database = current_database();
-             DROP PUBLICATION {}; DROP SCHEMA outboxd CASCADE", f.name));
+        config.run(&["teardown", "--force", "--yes"]).success();
         assert_eq!(f.db.count("pg_replication_slots WHERE database = current_database()"), 0);
     }
     let _relay = config.start();
     writers.stop();
     f.delivered().exactly_once();
     f.db.wait_until(ALL_MARKED);
+    config.run(&["verify", "--from-table"]).success();
 }
 
 #[test]
