@@ -72,6 +72,11 @@ pub(crate) fn run(arena: &mut Arena, backlog: &Backlog, contestant: Contestant) 
             race.clock = Clock::Launch;
             race.command(|| outboxd.spawn(&["verify", "--from-table"]))
         }
+        Enqueue => crate::client::enqueue(backlog),
+        Consume => {
+            race.relay_unmeasured(&outboxd);
+            crate::client::consume(backlog)
+        }
         DebeziumTuned | DebeziumDefault => {
             let config = if contestant == DebeziumTuned {
                 tuned(debezium, FOR_THROUGHPUT, race.arena)

@@ -1,6 +1,7 @@
 //! What `scripts/bench` runs.
 
 mod arena;
+mod client;
 mod drain;
 mod latency;
 mod relays;

@@ -23,6 +23,10 @@ pub(crate) enum Contestant {
     Replay,
     /// outboxd verify, from the table
     Verify,
+    /// outboxd-client enqueuing, one event a transaction
+    Enqueue,
+    /// outboxd-client consuming through the inbox
+    Consume,
     DebeziumTuned,
     DebeziumDefault,
     /// FOR UPDATE SKIP LOCKED, 100 rows a batch, 100 ms interval
@@ -45,6 +49,8 @@ impl Contestant {
             Backfill => "outboxd backfill",
             Replay => "outboxd replay",
             Verify => "outboxd verify",
+            Enqueue => "client, enqueue",
+            Consume => "client, consume",
             DebeziumTuned => "Debezium, tuned",
             DebeziumDefault => "Debezium, default",
             Poller => "poller",
@@ -63,7 +69,7 @@ impl Contestant {
 
     /// The next run needs a new backlog.
     pub(crate) fn changes_rows(self) -> bool {
-        matches!(self, Marking | Poller)
+        matches!(self, Marking | Enqueue | Consume | Poller)
     }
 }
 
@@ -104,6 +110,7 @@ pub(crate) const ALL: &[Scenario] = {
         live("latency-2000", "2,000 events a second", Kind::Latency(2000), LIVE),
         live("start", "a cold process to its first event", Kind::FirstEvent, DUEL),
         drain("marking", "rows are marked as published", Workload { events: 200_000, ..STANDARD }, &[Marking, Poller]),
+        drain("client", "one connection, one commit an event", Workload { events: 10_000, ..STANDARD }, &[Enqueue, Consume]),
         drain("small-transactions", "1 row a transaction", Workload { events: 100_000, rows_per_transaction: 1, ..STANDARD }, TRIO),
         drain("large-transactions", "100,000 rows a transaction", Workload { rows_per_transaction: 100_000, ..VARIANT }, DUEL),
         drain("one-transaction", "all rows in one transaction", Workload { rows_per_transaction: 1_000_000, ..STANDARD }, TRIO),
