@@ -4,7 +4,6 @@ use std::fs::{self, Permissions};
 use std::io::{Read, Write};
 use std::net::TcpListener;
 use std::os::unix::fs::PermissionsExt;
-use std::process::Command;
 
 use outboxd_connect::{Database, Error, Secret, Socket, describe, quote_ident, quote_literal};
 use outboxd_tests::*;
@@ -335,27 +334,9 @@ fn a_silent_or_foreign_server_is_given_up_on() {
 #[test]
 fn a_pooler_is_named_whether_it_refuses_or_strips_parameters() {
     let f = Fixture::empty();
-    let through_pooler = |ignored: &str| {
-        let (port, name) = (free_port(), &f.name);
-        let users = f.dir.write("users.txt", r#""postgres" """#);
-        let settings = format!(
-            "[databases]\n{name} = host=127.0.0.1 port={}\n[pgbouncer]\nlisten_addr = 127.0.0.1\n\
-             listen_port = {port}\nunix_socket_dir =\nauth_type = trust\nauth_file = {}\n\
-             ignore_startup_parameters = {ignored}\n",
-            f.postgres.port,
-            users.display()
-        );
-        let mut command = Command::new("pgbouncer");
-        command.env("PATH", format!("{}:/usr/sbin", std::env::var("PATH").unwrap()));
-        command.arg(f.dir.write("pgbouncer.ini", settings));
-        command.args(rustix::process::geteuid().is_root().then_some("--user=nobody"));
-        let mut pooler = Process::spawn("pgbouncer", &command, &f.dir);
-        pooler.wait_for_log("process up");
-        (pooler, parse(&format!("postgres://postgres@127.0.0.1:{port}/{name}")))
-    };
     for ignored in ["extra_float_digits", "options,replication"] {
-        let (_pooler, database) = through_pooler(ignored);
-        assert_both_fail(&database, "use a direct connection", false);
+        let (_pooler, url) = f.pgbouncer(ignored);
+        assert_both_fail(&parse(&url), "use a direct connection", false);
     }
 }
 

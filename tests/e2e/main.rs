@@ -21,6 +21,7 @@ mod outages;
 mod parking;
 mod poller;
 mod pruning;
+mod packaging;
 mod recover;
 mod refusals;
 mod replay;

@@ -1,0 +1,69 @@
+//! The package, and as much of the container set-ups as runs without containers.
+
+use std::fs;
+use std::process::Command;
+
+use outboxd_tests::*;
+
+fn read(path: &str) -> String {
+    fs::read_to_string(repository().join(path)).unwrap()
+}
+
+/// A shipped configuration, on the fixture's servers and a loopback port.
+fn shipped(f: &Fixture, path: &str, port: u16) -> Config {
+    Config::parse(&read(path).replace("0.0.0.0:9464", &format!("127.0.0.1:{port}")), &f.dir)
+        .env("DATABASE_URL", &f.db.url())
+        .env("KAFKA_BROKERS", &f.kafka.brokers())
+}
+
+#[test]
+fn the_debian_package_holds_a_working_binary_its_unit_and_its_manual() {
+    let dir = Scratch::default();
+    let run = |command: &mut Command| Process::spawn("package", command, &dir).wait().success();
+    let mut script = Command::new(repository().join("scripts/package"));
+    let package = run(script.arg("out").env("OUTBOXD_BIN", outboxd_binary())).stdout;
+    run(Command::new("dpkg-deb").args(["--field", package.trim_end(), "Depends"])).says("libssl");
+    run(Command::new("dpkg-deb").args(["--extract", package.trim_end(), "root"]));
+
+    let root = dir.path().join("root");
+    run(Command::new(root.join("usr/bin/outboxd")).arg("--version")).says(env!("CARGO_PKG_VERSION"));
+    run(Command::new("zcat").arg(root.join("usr/share/man/man1/outboxd.1.gz"))).says(r"outboxd\-run(1)");
+    let complete = "source root/usr/share/bash-completion/completions/outboxd.bash
+                    COMP_WORDS=(outboxd ru) COMP_CWORD=1; _outboxd outboxd ru outboxd; echo ${COMPREPLY[*]}";
+    assert_eq!(run(Command::new("bash").args(["-c", complete])).stdout, "run\n");
+    let unit = fs::read_to_string(root.join("lib/systemd/system/outboxd.service")).unwrap();
+    assert!(unit.contains("\nRestartPreventExitStatus=2 3\n"));
+}
+
+#[test]
+fn the_compose_writer_and_relay_deliver_and_mark_events() {
+    let f = Fixture::new();
+    f.db.execute(&read("sql/enqueue.sql"));
+    let script = read("deploy/compose/writer.sql").replace("order.placed", &f.events());
+    let mut psql = f.postgres.program("psql");
+    psql.args(["-X", "--file"]).arg(f.dir.write("writer.sql", script)).arg(f.db.url());
+    let mut writer = Process::spawn("writer", &psql, &f.dir);
+    let _relay = shipped(&f, "deploy/compose/outboxd.toml", free_port()).start();
+    f.records(2);
+    writer.kill();
+    f.db.wait_until("NOT EXISTS (SELECT FROM outbox WHERE published_at IS NULL)");
+    f.delivered();
+}
+
+#[test]
+fn both_kubernetes_replicas_pass_their_probes() {
+    let f = Fixture::new();
+    let ports = [free_port(), free_port()];
+    let [first, second] = ports.map(|port| shipped(&f, "deploy/kubernetes/outboxd.toml", port));
+    let _replicas = (first.start(), second.start_standby());
+    let deployment = read("deploy/kubernetes/deployment.yaml");
+    let probes: Vec<_> = deployment.lines().filter_map(|line| line.trim().strip_prefix("path: ")).collect();
+    assert_eq!(probes.len(), 2);
+    for port in ports {
+        for probe in &probes {
+            eventually(probe, || matches!(http_get(port, probe), Some((200, _))));
+        }
+    }
+    f.write(10);
+    f.delivered();
+}
