@@ -111,6 +111,8 @@ fn a_killed_rewind_keeps_its_hold_until_it_is_completed_or_given_up() {
             .exited(1)
             .says("this command completes: outboxd replay");
     }
+    replay(&config, &["--since", "1h", "--to-lsn", &after_100]).exited(1).says("is compacted");
+    assert_eq!(f.db.count("outboxd.hold WHERE reason LIKE '%--rewind'"), 1);
     let interrupted = interrupt(Signal::TERM).exited(1);
     assert_eq!(interrupted.json()["holding"], true);
     resume(&f, &interrupted).success();

@@ -99,10 +99,10 @@ impl Attempt<'_> {
         let sent = Sent::load(self.deployment, range.is_table()).await?;
         let mut reading = Reading { range, sent, ends: HashMap::default(), prefix: Prefix::default(), done };
         let (mut events, mut scratch) = (range.read(self.deployment).await?, Scratch::default());
-        events.extend_to(self.last_position());
+        events.extend_to(self.holds.last_position());
         while events.fill().await? {
             loop {
-                events.extend_to(self.last_position());
+                events.extend_to(self.holds.last_position());
                 let Some(item) = events.next().await? else { break };
                 if let Item::Event(event) = &item
                     && let Some(routed) = selection.route(event, &mut scratch)
@@ -180,14 +180,7 @@ impl Attempt<'_> {
 
     /// A held topic's replay ends where its parked events begin.
     fn end_for(&self, topic: Option<&str>, range: &Range) -> Option<Position> {
-        let held = topic.and_then(|topic| self.holds.position(topic));
-        held.filter(|_| self.request.span.to.is_none()).or(range.end())
-    }
-
-    /// How far the log has to be read for the sake of the held topics.
-    #[inline]
-    fn last_position(&self) -> Position {
-        if self.request.span.to.is_none() { self.holds.last_position() } else { Position::default() }
+        topic.and_then(|topic| self.holds.position(topic)).or(range.end())
     }
 
     fn pass_over(&mut self, event: &Event<'_>, id: Option<&[u8]>, reason: &str) -> Result<()> {

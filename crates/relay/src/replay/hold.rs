@@ -95,6 +95,8 @@ impl Holds {
         self.own.iter().find(|hold| hold.covers(topic))?.position
     }
 
+    /// How far the log has to be read for the sake of the held topics.
+    #[inline]
     pub(super) fn last_position(&self) -> Position {
         self.own.iter().filter_map(|hold| hold.position).max().unwrap_or_default()
     }

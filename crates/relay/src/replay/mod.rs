@@ -201,6 +201,10 @@ impl Replay {
 
     async fn claim_holds(&self) -> Result<Holds> {
         let Request { selection, span, .. } = &self.request;
+        if span.to.is_some() {
+            // It takes no hold, and completes no other replay.
+            return Ok(Holds::unclaimed(""));
+        }
         let claim =
             Claim { selection: selection.clone(), from_table: span.from_table, starts: vec![self.start] };
         Holds::claim(&self.deployment, claim, self.reason()).await

@@ -14,6 +14,7 @@ use crate::{Deployment, Error, Result};
 /// Moving a slot reads the log again, so it is done in steps and not continuously.
 const STEP: Duration = Duration::from_secs(60);
 const STEPS_PER_WINDOW: u32 = 8;
+const LONGEST_REST: Duration = Duration::from_secs(20);
 /// Moving a failover slot waits for the standbys in `synchronized_standby_slots`.
 const MOVE_TIMEOUT: &str = "5min";
 
@@ -21,12 +22,14 @@ pub(crate) struct Upkeep {
     /// The relay's own slot.
     leading: String,
     last_moved: Option<Instant>,
+    /// The least time between moves, so that they take no more than a share of a core.
+    rest: Duration,
     has_seen_slot: bool,
 }
 
 impl Upkeep {
     pub(crate) fn new(leading: &str) -> Self {
-        Self { leading: leading.to_owned(), last_moved: None, has_seen_slot: false }
+        Self { leading: leading.to_owned(), last_moved: None, rest: Duration::ZERO, has_seen_slot: false }
     }
 
     /// Makes the slot exist, or not, as configured. `None` if there is none to move on.
@@ -58,30 +61,47 @@ impl Upkeep {
     pub(crate) async fn tend(&mut self, deployment: &Deployment) -> Result<()> {
         let Some(trailing) = self.ensure_slot(deployment).await? else { return Ok(()) };
         let Some(leading) = Slot::find(&deployment.sql, &self.leading).await? else { return Ok(()) };
+        if let Some((from, confirmed)) = trailing.confirmed.zip(leading.confirmed) {
+            self.move_on(deployment, from, confirmed).await?;
+        }
         if leading.failover && !trailing.failover && trailing.active_pid.is_none() {
-            let alter =
-                format!("ALTER_REPLICATION_SLOT {} (FAILOVER true)", quote_ident(&deployment.replay_slot()));
-            deployment.replication().await?.query(&alter).await?;
-        }
-        let (Some(from), Some(confirmed)) = (trailing.confirmed, leading.confirmed) else { return Ok(()) };
-
-        let (end, size) = (log_end(&deployment.sql).await?, size_bound(deployment).await?);
-        let by_size =
-            (end.since(from) > size).then(|| Lsn(end.0 - (size - size / u64::from(STEPS_PER_WINDOW))));
-        let step = STEP.min(deployment.config.replay.window / STEPS_PER_WINDOW);
-        if by_size.is_none_or(|_| from >= confirmed) && self.last_moved.is_some_and(|at| at.elapsed() < step)
-        {
-            return Ok(());
-        }
-        self.last_moved = Some(Instant::now());
-        let to = by_size.max(by_age(deployment).await?).unwrap_or_default().min(confirmed).max(from);
-        // Also when it stays where it is, which keeps Postgres from taking the slot for abandoned.
-        advance(deployment, to).await?;
-        if to > from {
-            // Postgres frees the log up to the new position only when it reads that far again.
-            advance(deployment, to).await?;
+            let slot = quote_ident(&deployment.replay_slot());
+            deployment
+                .replication()
+                .await?
+                .query(&format!("ALTER_REPLICATION_SLOT {slot} (FAILOVER true)"))
+                .await?;
         }
         Ok(())
+    }
+
+    /// The slot stands at `from`, and may not pass `confirmed`.
+    async fn move_on(&mut self, deployment: &Deployment, from: Lsn, confirmed: Lsn) -> Result<()> {
+        let (end, size) = (log_end(&deployment.sql).await?, size_bound(deployment).await?);
+        let step = size / u64::from(STEPS_PER_WINDOW);
+        let by_size =
+            (end.since(from) > size && confirmed.since(from) > step).then(|| Lsn(end.0 - (size - step)));
+        let pause = match by_size {
+            Some(_) => self.rest,
+            None => STEP.min(deployment.config.replay.window / STEPS_PER_WINDOW),
+        };
+        if self.last_moved.is_some_and(|at| at.elapsed() < pause) {
+            return Ok(());
+        }
+        let (to, started) =
+            (by_size.max(by_age(deployment).await?).unwrap_or_default().min(confirmed), Instant::now());
+        // Also when it stays where it is, which keeps Postgres from taking the slot for abandoned.
+        let mut moved = advance(deployment, to.max(from)).await;
+        if moved.is_ok() && to > from {
+            // Postgres frees the log up to the new position only when it reads that far again.
+            moved = advance(deployment, to).await;
+        }
+        (self.last_moved, self.rest) = (Some(Instant::now()), LONGEST_REST.min(3 * started.elapsed()));
+        if moved.is_err() && to.since(from) > size {
+            // Better no window than a full disk.
+            slot::drop(&deployment.sql, &deployment.replay_slot()).await?;
+        }
+        moved
     }
 }
 
