@@ -56,3 +56,33 @@ fn the_window_fails_over_where_the_relays_slot_does() {
     let _relay = f.config().start();
     f.db.wait_until(&slot(&f, "failover"));
 }
+
+#[test]
+fn an_invalidated_window_is_reported_and_replaced_and_the_relay_loses_nothing() {
+    let f = Fixture::on(Postgres::start(), Kafka::shared());
+    let mut relay = f.config().start();
+    for _ in 0..6 {
+        f.db.execute("SELECT pg_logical_emit_message(true, 'noise', ''), pg_switch_wal()");
+    }
+    let has_let_go = format!(
+        "(SELECT pg_current_wal_lsn() - restart_lsn < 16 << 20 FROM pg_replication_slots WHERE slot_name = '{}')",
+        f.name
+    );
+    outboxd_tests::eventually("the relay's slot has let go of the log", || {
+        f.db.execute("SELECT pg_logical_emit_message(true, 'noise', repeat('x', 200000)); CHECKPOINT");
+        f.db.holds(&has_let_go)
+    });
+    relay.stop();
+    f.postgres.set("max_slot_wal_keep_size", "48MB");
+    outboxd_tests::eventually("the window is invalidated", || {
+        f.db.execute("CHECKPOINT");
+        f.db.holds(&format!("{} = 'lost'", slot(&f, "wal_status")))
+    });
+    f.write(10);
+    f.config().run(&["replay", "--yes", "--since", "1h"]).exited(1).says("invalidated");
+
+    let mut relay = f.config().start();
+    relay.wait_for_log("the replay window was lost");
+    f.delivered().exactly_once();
+    assert_eq!(f.config().json(&["verify"])["matched"], 10);
+}

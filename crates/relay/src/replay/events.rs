@@ -56,7 +56,7 @@ impl Events {
 /// A temporary slot. It lasts as long as its connection.
 pub(crate) struct SlotCopy {
     pub(super) name: String,
-    from: Lsn,
+    pub(super) from: Lsn,
     connection: Connection,
 }
 

@@ -47,6 +47,8 @@ impl Start {
 pub(crate) struct Range {
     pub(crate) start: Start,
     pub(crate) outboxes: Outboxes,
+    /// No start was named, so it is wherever the source begins.
+    is_open_ended: bool,
     kind: Kind,
 }
 
@@ -71,7 +73,7 @@ impl Range {
             true => plan_table(deployment, span, &outboxes).await?,
             false => plan_log(deployment, span).await?,
         };
-        Ok(Self { start, outboxes, kind })
+        Ok(Self { start, outboxes, is_open_ended: span.from.is_none(), kind })
     }
 
     pub(crate) fn is_table(&self) -> bool {
@@ -96,8 +98,12 @@ impl Range {
     /// From now on every reading gives the same events in the same order.
     pub(crate) async fn pin(&mut self, deployment: &Deployment) -> Result<()> {
         match &mut self.kind {
-            Kind::Log { pin, .. } => {
-                *pin = Some(SlotCopy::take(deployment, &deployment.replay_slot()).await?)
+            Kind::Log { pin, limits, .. } => {
+                let copy = pin.insert(SlotCopy::take(deployment, &deployment.replay_slot()).await?);
+                if self.is_open_ended {
+                    limits.from = copy.from.into();
+                    self.start = Start::at(limits.from);
+                }
             }
             Kind::Table { snapshot, .. } => {
                 let sql = deployment.duplicate().await?.sql;
