@@ -82,13 +82,6 @@ impl Cluster {
         Ok(Self(kafka.clone()))
     }
 
-    /// For looking only: otherwise, asking about a topic can have the broker create it.
-    #[must_use]
-    pub fn without_topic_creation(mut self) -> Self {
-        self.0.properties.insert("allow.auto.create.topics".into(), "false".into());
-        self
-    }
-
     pub fn brokers(&self) -> &str {
         &self.0.brokers
     }

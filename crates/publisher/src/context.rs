@@ -83,7 +83,9 @@ impl ClientContext for Context {
         use RDKafkaErrorCode::{AllBrokersDown, Authentication, PartitionEOF, SSL};
         match error.rdkafka_error_code() {
             Some(AllBrokersDown | PartitionEOF) => {}
-            code => self.record_trouble(matches!(code, Some(Authentication | SSL)), reason),
+            Some(Authentication | SSL) => self.record_trouble(true, reason),
+            // TLS 1.3 refuses a client certificate only after the handshake, so it counts as a failed read.
+            _ => self.record_trouble(reason.contains(" alert ") && reason.contains("certificate"), reason),
         }
     }
 

@@ -3,6 +3,7 @@
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
+use outboxd_config::Kafka;
 use outboxd_router::Record;
 use rdkafka::error::{KafkaError, RDKafkaErrorCode};
 use rdkafka::metadata::Metadata;
@@ -43,6 +44,13 @@ impl Producer {
             producer.await_login().map(|()| producer)
         })
         .await
+    }
+
+    /// A connection on which asking about a topic never has the broker create it.
+    pub async fn inspect(kafka: &Kafka) -> Result<Self, Error> {
+        let mut kafka = kafka.clone();
+        kafka.properties.insert("allow.auto.create.topics".into(), "false".into());
+        Self::connect(&Cluster::new(&kafka)?, None).await
     }
 
     /// Asking creates the topic where the broker creates topics on demand, unless the property

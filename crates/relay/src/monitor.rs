@@ -4,6 +4,7 @@
 use std::convert::Infallible;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
+use std::{io, thread};
 
 use outboxd_config::Config;
 use tokio::time::{sleep, timeout};
@@ -16,8 +17,17 @@ use crate::{Deployment, Error, Result};
 const INTERVAL: Duration = Duration::from_secs(1);
 const TIMEOUT: Duration = Duration::from_secs(10);
 
-/// Runs until it is dropped.
-pub async fn run(config: Arc<Config>, metrics: Arc<Metrics>) {
+/// Starts a thread that lasts as long as the process. On the relay's own thread, the figures would be
+/// slowest to come during a backlog, when they matter most.
+pub fn start(config: Arc<Config>, metrics: Arc<Metrics>) -> io::Result<()> {
+    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
+    thread::Builder::new()
+        .name("monitor".into())
+        .spawn(move || runtime.block_on(run(config, metrics)))
+        .map(drop)
+}
+
+async fn run(config: Arc<Config>, metrics: Arc<Metrics>) {
     metrics.set_pipeline(config.name.as_deref().unwrap_or_default());
     loop {
         // The relay's own connections meet the same failure, and report it.

@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 use outboxd_checkpoint::{State, migrations};
 use outboxd_config::Delivery;
 use outboxd_connect::{describe, quote_ident};
-use outboxd_publisher::{Cluster, Producer};
+use outboxd_publisher::{Producer, Unavailable};
 use serde::Serialize;
 use tokio_postgres::Transaction;
 
@@ -116,7 +116,7 @@ impl Teardown {
                 Object::Slot(name) => slot::drop(transaction.client(), name).await?,
                 // A dead Kafka must not keep anyone from freeing the database's disk.
                 Object::Topic(name) => {
-                    let delete = async { connect(&config.kafka).await?.delete_topic(name).await };
+                    let delete = async { Producer::inspect(&config.kafka).await?.delete_topic(name).await };
                     left = delete.await.err().map(|error| (&mut plan.failed, error.to_string()));
                 }
                 Object::State(name) => {
@@ -172,10 +172,10 @@ impl Teardown {
         }
         // The pipeline may have delivered exactly once in the past.
         let topic = kafka_name(name, &state.id);
-        let exists = async { connect(&config.kafka).await?.describe(&topic).await };
+        let exists = async { Producer::inspect(&config.kafka).await?.describe(&topic).await };
         let is_there = match exists.await {
             Ok(Ok(_)) => true,
-            Ok(Err(outboxd_publisher::Unavailable::Missing)) => false,
+            Ok(Err(Unavailable::Missing)) => false,
             _ => config.delivery == Delivery::ExactlyOnce,
         };
         if is_there {
@@ -188,10 +188,6 @@ impl Teardown {
 }
 
 const IN_USE: &str = "other pipelines use it";
-
-async fn connect(kafka: &outboxd_config::Kafka) -> Result<Producer, outboxd_publisher::Error> {
-    Producer::connect(&Cluster::new(kafka)?.without_topic_creation(), None).await
-}
 
 async fn take_over(deployment: &Deployment, state: &State, drops_slot: bool) -> Result<()> {
     let started = Instant::now();

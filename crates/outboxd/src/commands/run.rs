@@ -17,7 +17,7 @@ pub(super) async fn execute(file: &ConfigFile) -> anyhow::Result<ExitCode> {
     let (config, metrics, stop) = (file.load()?, Arc::<Metrics>::default(), terminal::stop_signal()?);
     if let Some(section) = &config.http {
         tokio::spawn(http::serve(http::listen(section.listen).await?, metrics.clone()));
-        tokio::spawn(monitor::run(config.clone(), metrics.clone()));
+        monitor::start(config.clone(), metrics.clone())?;
     }
     tokio::spawn(log_advice(config.clone(), metrics.clone()));
     let traces = Traces::from_environment();

@@ -81,4 +81,4 @@ const refresh = async () => {
   setTimeout(refresh, 1000);
 };
 
-await refresh();
+void refresh();

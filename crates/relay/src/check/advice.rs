@@ -17,6 +17,11 @@ pub async fn advice(deployment: &Deployment) -> Result<Vec<Finding>> {
              keep such payloads in a bytea column, or move to a UTF8 database",
         );
     }
+    let lacking = "SELECT format('GRANT TEMPORARY ON DATABASE %I TO %I', current_database(), current_user)
+        WHERE NOT has_database_privilege(current_database(), 'TEMPORARY')";
+    if let Some(grant) = deployment.sql.query_opt_scalar::<String, _>(lacking, &[]).await? {
+        findings.advise("privileges", format!("`outboxd recover` needs temporary tables; run {grant}"));
+    }
     let is_open = |outbox: &outboxd_config::Outbox| {
         matches!(outbox.source, Source::Messages(_)) && outbox.mapping.allowed_topics.is_none()
     };

@@ -4,21 +4,17 @@ use std::collections::BTreeMap;
 use std::pin::pin;
 
 use futures_util::TryStreamExt;
-use outboxd_config::{Delivery, Kafka};
+use outboxd_config::Delivery;
 use outboxd_connect::quote_ident;
-use outboxd_publisher::{Cluster, Producer, TopicFacts, Unavailable};
-use outboxd_router::{Row, Scratch};
+use outboxd_publisher::{Producer, TopicFacts, Unavailable};
+use outboxd_router::Scratch;
 
 use super::postgres::Resolved;
 use super::{Findings, Verdict};
-use crate::{Deployment, Outbox, Result, kafka_name, printable};
+use crate::{Deployment, Outbox, Result, backfill, kafka_name, printable};
 
 const SAMPLE_ROWS: usize = 1000;
 const MAX_TOPICS: usize = 100;
-
-pub(super) async fn connect(kafka: &Kafka) -> Result<Producer> {
-    Ok(Producer::connect(&Cluster::new(kafka)?.without_topic_creation(), None).await?)
-}
 
 pub(super) async fn check(
     producer: &Producer,
@@ -102,7 +98,7 @@ async fn sample(
     let (mut scratch, mut first) = (Scratch::default(), None);
     let mut rows = pin!(outbox.rows(&deployment.sql, &query).await?);
     while let Some(row) = rows.try_next().await? {
-        let values: Row<'_> = (0..row.len()).map(|index| row.get(index).map(str::as_bytes)).collect();
+        let values = backfill::values(&row)?;
         let objection = match shape.router.route(&values, &mut scratch) {
             Ok(None) => None,
             Ok(Some(record)) => topics.meet(record.topic).await?.and_then(|facts| {

@@ -9,6 +9,7 @@ mod postgres;
 use std::sync::Arc;
 
 use outboxd_config::Config;
+use outboxd_publisher::Producer;
 use serde::Serialize;
 
 pub use self::advice::advice;
@@ -34,8 +35,7 @@ pub struct Finding {
 
 pub async fn all(config: Arc<Config>) -> Vec<Finding> {
     let mut findings = Findings::default();
-    let (deployment, producer) =
-        tokio::join!(Deployment::connect(config.clone()), kafka::connect(&config.kafka));
+    let (deployment, producer) = tokio::join!(connect(config.clone()), Producer::inspect(&config.kafka));
     let deployment = findings.require("postgres", deployment);
     let mut resolved = postgres::Resolved::default();
     if let Some(deployment) = &deployment {
@@ -53,6 +53,13 @@ pub async fn all(config: Arc<Config>) -> Vec<Finding> {
         }
     }
     findings.0
+}
+
+/// A table that a migration has locked is then a finding, not a command that hangs.
+async fn connect(config: Arc<Config>) -> Result<Deployment> {
+    let deployment = Deployment::connect(config).await?;
+    deployment.sql.batch_execute("SET lock_timeout = '3s'").await?;
+    Ok(deployment)
 }
 
 #[derive(Default)]

@@ -15,7 +15,7 @@ use tokio_postgres::types::PgLsn;
 
 pub use self::vitals::Vitals;
 use crate::window::{self, Window};
-use crate::{Deployment, Error, Result, check};
+use crate::{Deployment, Error, Result, check, replay};
 
 const SEARCH_TIMEOUT: Duration = Duration::from_secs(5);
 
@@ -98,8 +98,7 @@ impl Details {
     /// Leaves out the oldest unsent event, which takes a search.
     pub(crate) async fn read(deployment: &Deployment, state: &State) -> Result<Self> {
         let query = "SELECT (SELECT count(*) FROM outboxd.parked WHERE pipeline = $1),
-            (SELECT count(*) FROM outboxd.unmarked WHERE pipeline = $1),
-            ARRAY(SELECT reason FROM outboxd.hold WHERE pipeline = $1 AND topics IS DISTINCT FROM '{}' ORDER BY seq)";
+            (SELECT count(*) FROM outboxd.unmarked WHERE pipeline = $1)";
         let row = deployment.sql.query_one(query, &[&deployment.name]).await?;
         let vitals = Vitals::read(deployment, state).await?;
         let is_led = vitals.reader.as_ref() == Some(&deployment.application_name());
@@ -131,7 +130,7 @@ impl Details {
             backfill_total: state.backfill_total,
             parked: row.try_get::<_, i64>(0)? as u64,
             unmarked: row.try_get::<_, i64>(1)? as u64,
-            holds: row.try_get(2)?,
+            holds: replay::standing(deployment).await?.into_iter().map(|hold| hold.reason).collect(),
             gap: state.gap.clone().or(found_gap),
             trouble,
             trouble_at,
