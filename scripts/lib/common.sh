@@ -63,6 +63,23 @@ from_conda_forge() {
   micromamba create --quiet --yes --root-prefix "$cache/conda" --prefix "$1" --channel conda-forge "$2"
 }
 
+# Unpacked and not installed, since installing the package would start a Prometheus server.
+promtool_exec() {
+  if have promtool; then exec promtool "$@"; fi
+  cached promtool unpack_promtool
+  exec "$cache/promtool/usr/bin/promtool" "$@"
+}
+
+unpack_promtool() {
+  have apt-get || die "install promtool, which comes with Prometheus, and try again"
+  # A machine may have no package lists yet. Since Debian 13 it is a package of its own.
+  apt-cache show prometheus >/dev/null 2>&1 || apt_install
+  local package=prometheus
+  if apt-cache show promtool 2>/dev/null | grep '^Filename:' >/dev/null; then package=promtool; fi
+  mkdir -p "$1"
+  (cd "$1" && apt-get download -qq "$package" && dpkg-deb --extract ./*.deb . && rm ./*.deb)
+}
+
 # What it takes to compile the workspace.
 need_build_tools() {
   have cargo || die "install Rust from https://rustup.rs and try again"

@@ -74,6 +74,7 @@ fn every_fault_is_reported_at_once() {
          CREATE UNLOGGED TABLE unlogged (LIKE outbox);
          GRANT SELECT ON outbox, misfit, unlogged TO weak",
     );
+    f.db.execute(&format!("REVOKE TEMPORARY ON DATABASE {} FROM PUBLIC", f.name));
     let tables = ["unreadable", "misfit", "unlogged", "absent"];
     let config = tables.iter().fold(f.config(), |config, table| {
         config.with(&format!("outbox = [{{ table = {table:?}, topic = '{{event_type}}' }}]"))
@@ -85,6 +86,7 @@ fn every_fault_is_reported_at_once() {
         .has("fault", &["ALTER ROLE ... REPLICATION"])
         .has("fault", &["synchronous_standby_names"])
         .has("fault", &["GRANT CREATE ON DATABASE"])
+        .has("advice", &["GRANT TEMPORARY"])
         .has("fault", &["only its owner", "CREATE PUBLICATION", "public.outbox"])
         .has("fault", &["unreadable", "permission denied"])
         .has("fault", &["misfit", "event_type", "does not exist"])
@@ -149,6 +151,14 @@ fn a_publication_that_would_lose_events_is_a_fault() {
         .has("fault", &["public.outbox is not in publication", "outboxd recover"])
         .has("fault", &["replication slot", "does not exist", "outboxd recover"]);
     assert!(f.db.holds("(SELECT gap IS NULL FROM outboxd.pipeline)"), "check records nothing");
+}
+
+#[test]
+fn a_locked_table_is_reported_and_not_waited_for() {
+    let f = Fixture::on(Postgres::start(), Kafka::shared());
+    let migration = f.db.session();
+    migration.execute("BEGIN; LOCK outbox");
+    check(&f.config()).has("fault", &["public.outbox", "lock timeout"]);
 }
 
 #[test]

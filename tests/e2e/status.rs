@@ -64,6 +64,20 @@ fn it_says_when_kafka_holds_events_up() {
 }
 
 #[test]
+fn it_shows_a_replays_hold_and_a_move_of_publication() {
+    let f = Fixture::new();
+    f.db.execute("CREATE PUBLICATION theirs FOR TABLE outbox");
+    let config = f.config().set("postgres.publication", "theirs");
+    let mut relay = config.start();
+    config.run(&["replay", "--from-lsn", &f.db.lsn(), "--rewind", "--prepare", "--yes"]).success();
+    with_problem(&config, "a replay holds topics");
+    config.run(&["replay", "--release", "--yes"]).success();
+    relay.stop();
+    config.run(&["publication", "narrow", "--yes"]).success();
+    config.run(&["status"]).says(&format!("theirs, moving to {}", f.name));
+}
+
+#[test]
 fn it_says_when_a_standby_holds_events_up() {
     let postgres = Postgres::builder().version(18).setting("synchronous_commit", "local");
     let f = Fixture::on(postgres.start(), Kafka::shared());

@@ -63,6 +63,20 @@ fn it_refuses_to_lose_unsent_or_parked_events_unless_forced() {
 }
 
 #[test]
+fn a_dead_kafka_does_not_keep_the_slot_alive() {
+    let f = Fixture::new();
+    let kafka = f.kafka.proxy();
+    let config = f.config().set("delivery", "exactly-once").set("kafka.brokers", kafka.address());
+    config.start().stop();
+    kafka.refuse();
+    config
+        .run(&["teardown", "--yes"])
+        .exited(1)
+        .says(&format!("could not remove Kafka topic outboxd.{}", f.name));
+    assert_eq!(objects(&f), [""; 0]);
+}
+
+#[test]
 fn an_adopted_publication_stays_and_an_adopted_slot_goes_only_when_told() {
     let f = Fixture::new();
     let slot = format!("{}_theirs", f.name);
