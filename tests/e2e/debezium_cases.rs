@@ -102,10 +102,9 @@ fn check(file: &Path) {
 }
 
 fn check_parked(f: &Fixture, ids: Vec<&Value>) {
-    let parked = f
-        .db
-        .column("SELECT convert_from(event_id, 'UTF8') FROM outboxd.parked WHERE reason <> '' ORDER BY 1");
-    assert_eq!(parked, ids.iter().map(|id| id.as_str().unwrap_or_default()).collect::<Vec<_>>());
+    let parked = f.outboxd(&["parked", "list", "--json", "--config", "isolated.toml"]).success().json();
+    assert_eq!(items(&parked).map(|event| &event["id"]).collect::<Vec<_>>(), ids, "{parked}");
+    assert!(items(&parked).all(|event| event["reason"].as_str().is_some_and(|reason| !reason.is_empty())));
 }
 
 fn matches(f: &Fixture, record: &Record, expected: &Value) -> bool {

@@ -42,7 +42,12 @@ fn a_slot_is_taken_over_under_load_and_handed_back() {
     writers.wait_for_more(500);
     f.wait_until_confirmed();
     relay.stop();
-
+    f.wait_until_slot_is_free();
+    f.outboxd(&["teardown", "--yes"]).success();
+    assert_eq!(
+        f.db.column("SELECT slot_name FROM pg_replication_slots WHERE database = current_database()"),
+        [f.name.as_str()]
+    );
     writers.wait_for_more(100);
 
     // Under a new name it has no stored offset, and so reads on from the slot.
@@ -144,7 +149,7 @@ fn other_types_and_settings_match_byte_for_byte() {
         differences.extend((ours != theirs).then(|| format!("outboxd:  {ours:?}\nDebezium: {theirs:?}")));
         relay.stop();
         f.wait_until_slot_is_free();
-        f.db.execute(&format!("DROP SCHEMA outboxd CASCADE; DROP PUBLICATION IF EXISTS {0}; SELECT pg_drop_replication_slot(slot_name) FROM pg_replication_slots WHERE slot_name ~ '^{0}'", f.name));
+        f.outboxd(&["teardown", "--yes", "--config", "isolated.toml"]).success();
     }
     assert!(differences.is_empty(), "{}", differences.join("\n\n"));
 }

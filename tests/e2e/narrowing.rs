@@ -5,9 +5,11 @@ use outboxd_tests::{Config, Fixture};
 /// What a stopped Debezium leaves, on a partitioned outbox, with events that it has and has not sent.
 fn abandoned_slot() -> (Fixture, Config) {
     let f = Fixture::new();
+    // By key, because COPY writes the log partition by partition and would reorder a key that spans several.
     f.db.execute(
         "ALTER TABLE outbox RENAME TO template;
-         CREATE TABLE outbox (LIKE template INCLUDING ALL) PARTITION BY HASH (id);
+         CREATE TABLE outbox (LIKE template INCLUDING DEFAULTS, PRIMARY KEY (id, aggregate_id))
+             PARTITION BY HASH (aggregate_id);
          CREATE TABLE outbox_0 PARTITION OF outbox FOR VALUES WITH (MODULUS 2, REMAINDER 0);
          CREATE TABLE outbox_1 PARTITION OF outbox FOR VALUES WITH (MODULUS 2, REMAINDER 1);
          CREATE TABLE audit AS SELECT 1 AS n;
