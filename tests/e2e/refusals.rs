@@ -124,8 +124,8 @@ fn a_later_record_does_not_overtake_one_that_the_broker_refused() {
     let reports = [bare.send(0, &"x".repeat(5000)), bare.send(0, "2")];
     eventually("the second record to overtake", || partition_zero(&f.kafka, &topic) == ["0", "2"]);
     proxy.resume();
-    let [first, _] = reports.map(|report| block_on(report).unwrap());
-    assert!(first.is_err());
+    let [first, _] = reports;
+    assert!(block_on(first).unwrap().is_err());
 
     create_topic(&f.kafka, &f.events());
     let _relay = relay_through(&f, &proxy);

@@ -22,7 +22,6 @@ pub struct Connection {
     wire: Wire,
     frames: Frames,
     system: System,
-    round_trip: Duration,
 }
 
 /// What identifies a server's log.
@@ -60,12 +59,10 @@ impl Connection {
         let mut wire = database.replication(application_name, &[("wal_sender_timeout", &timeout)]).await?;
         let mut frames = Frames::new();
 
-        let asked = Instant::now();
         let row = match query(&mut wire, &mut frames, "IDENTIFY_SYSTEM").await {
             Err(error) if error.code() == Some(SYNTAX_ERROR) => return Err(Error::Pooler),
             row => row?,
         };
-        let round_trip = asked.elapsed();
 
         let timeline = field(&row, 1)?;
         let file: String = match timeline {
@@ -77,7 +74,7 @@ impl Connection {
             history: History::parse(timeline, &file)?,
             flushed: field(&row, 2)?,
         };
-        Ok(Self { wire, frames, system, round_trip })
+        Ok(Self { wire, frames, system })
     }
 
     pub fn system(&self) -> &System {
@@ -112,6 +109,7 @@ impl Connection {
     /// Takes the slot and streams the transactions that commit at or after `from`. Postgres starts
     /// at the slot's own position instead if that is later, and does not say so.
     pub async fn start(mut self, slot: &str, publication: &str, from: Lsn) -> Result<Stream, Error> {
+        let round_trip = self.round_trip().await?;
         // Messages are always requested, because they count towards the ordinals.
         let command = format!(
             "START_REPLICATION SLOT {} LOGICAL {from} (proto_version '1', publication_names {}, messages 'true')",
@@ -119,7 +117,18 @@ impl Connection {
             quote_literal(&quote_ident(publication)),
         );
         self.query(&command).await?;
-        Ok(Stream::new(self.wire.socket, self.frames, self.round_trip))
+        Ok(Stream::new(self.wire.socket, self.frames, round_trip))
+    }
+
+    /// The best of a few, since a busy machine delays some.
+    async fn round_trip(&mut self) -> Result<Duration, Error> {
+        let mut best = Duration::MAX;
+        for _ in 0..4 {
+            let asked = Instant::now();
+            self.query("").await?;
+            best = best.min(asked.elapsed());
+        }
+        Ok(best)
     }
 }
 

@@ -78,8 +78,8 @@ impl Frames {
         }
     }
 
-    /// Reads once, and returns how many bytes came. Cancel safe.
-    pub(crate) async fn fill(&mut self, socket: &mut (impl AsyncRead + Unpin)) -> Result<usize, Error> {
+    /// Reads once. Cancel safe.
+    pub(crate) async fn fill(&mut self, socket: &mut (impl AsyncRead + Unpin)) -> Result<(), Error> {
         self.buffer.drain(..self.start);
         self.start = 0;
         let wanted = self.peek()?.map_or(0, |(_, length)| length).max(self.buffer.len() + 1).max(BUFFER);
@@ -88,7 +88,7 @@ impl Frames {
         self.buffer.reserve_exact(wanted - self.buffer.len());
         match socket.read_buf(&mut self.buffer).await? {
             0 => Err(Error::Closed),
-            count => Ok(count),
+            _ => Ok(()),
         }
     }
 }

@@ -1,53 +1,83 @@
-//! Makes a backlog cheaper for the server to send.
+//! Makes a backlog cheaper to send and to read.
 //!
-//! The walsender makes one `send` per message. While the reader keeps up, each becomes a packet of
-//! its own, and the walsender spends longer in the kernel than in decoding. Once the receive window
-//! is closed they coalesce. So a reader that is behind leaves a small window full most of the time.
+//! The walsender makes one `send` for each message. A reader that keeps up gets a packet for each, and
+//! over loopback the walsender then spends longer in the kernel than in decoding. So while it is behind,
+//! the reader stays a few milliseconds behind the sender too. Its small window is then always closed,
+//! and messages gather in the sender's buffer and travel together. The delay is fixed, so it caps no rate.
 
 use std::time::Duration;
 
 use outboxd_connect::Socket;
 use socket2::SockRef;
-use tokio::time::{Instant, sleep_until};
+use tokio::time::Instant;
 
 /// A transaction sent this long after its commit is part of a backlog.
 const BEHIND_MICROS: i64 = 100_000;
-const PAUSE: Duration = Duration::from_millis(1);
-const SMALL_WINDOW: usize = 64 << 10;
-/// Over a longer round trip, a small window would cap the rate.
+const TRAIL_MICROS: i64 = 8000;
+const LOOPBACK_WINDOW: usize = 128 << 10;
+/// Over a longer round trip, a fixed window would cap the rate.
 const NEARBY: Duration = Duration::from_millis(1);
 
+/// Only speed depends on this, so a failure is ignored.
+pub(crate) fn narrow_window(socket: &Socket, round_trip: Duration) {
+    let socket = SockRef::from(socket);
+    let peer = socket.peer_addr().ok().and_then(|address| address.as_socket());
+    if round_trip < NEARBY && peer.is_some_and(|peer| peer.ip().is_loopback()) {
+        let _ = socket.set_recv_buffer_size(LOOPBACK_WINDOW);
+    }
+}
+
+/// Says when to read next. Pure. The server's times are in microseconds, on its own clock.
 pub(crate) struct Pacer {
     behind: bool,
-    not_before: Option<Instant>,
+    started: Instant,
+    last_sent_at: i64,
+    /// The least that our clock has been ahead of a message's: the clocks' difference plus the transit time.
+    least_delay: i64,
 }
 
 impl Pacer {
-    pub(crate) fn new(socket: &Socket, round_trip: Duration) -> Self {
-        if socket.is_tcp() && round_trip < NEARBY {
-            // Only speed depends on this.
-            let _ = SockRef::from(socket).set_recv_buffer_size(SMALL_WINDOW);
-        }
-        Self { behind: false, not_before: None }
+    pub(crate) fn new(now: Instant) -> Self {
+        Self { behind: false, started: now, last_sent_at: 0, least_delay: i64::MAX }
     }
 
     pub(crate) fn is_behind(&self) -> bool {
         self.behind
     }
 
-    /// Both times are the server's, so clock skew plays no part.
     #[inline]
-    pub(crate) fn handle_event(&mut self, committed_at: i64, sent_at: i64) {
+    pub(crate) fn handle_message(&mut self, committed_at: i64, sent_at: i64) {
         self.behind = sent_at.saturating_sub(committed_at) > BEHIND_MICROS;
+        self.last_sent_at = sent_at;
     }
 
-    pub(crate) fn handle_read(&mut self, _bytes: usize) {
-        self.not_before = self.behind.then(|| Instant::now() + PAUSE);
+    /// Call once the messages of the read made at `read_at` have been handled.
+    pub(crate) fn next_read(&mut self, read_at: Instant) -> Option<Instant> {
+        let delay = ((read_at - self.started).as_micros() as i64).saturating_sub(self.last_sent_at);
+        self.least_delay = self.least_delay.min(delay);
+        let early = TRAIL_MICROS.saturating_sub(delay.saturating_sub(self.least_delay));
+        (self.behind && early > 0).then(|| read_at + Duration::from_micros(early as u64))
     }
+}
 
-    pub(crate) async fn wait(&self) {
-        if let Some(instant) = self.not_before {
-            sleep_until(instant).await;
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_backlog_is_read_a_fixed_time_after_it_was_sent_whatever_the_servers_clock() {
+        for clock in [7_000_000, 1 << 50] {
+            let start = Instant::now();
+            let at = |micros: i64| start + Duration::from_micros(micros as u64);
+            let mut pacer = Pacer::new(start);
+            let mut read = |committed, sent, read| {
+                pacer.handle_message(clock + committed, clock + sent);
+                pacer.next_read(at(read))
+            };
+            assert_eq!(read(-500_000, 0, 0), Some(at(TRAIL_MICROS)));
+            assert_eq!(read(-500_000, 2000, TRAIL_MICROS), Some(at(2000 + TRAIL_MICROS)));
+            assert_eq!(read(-500_000, 4000, 50_000), None, "a slow reader never waits");
+            assert_eq!(read(59_000, 60_000, 60_000), None, "nor does one that has caught up");
         }
     }
 }

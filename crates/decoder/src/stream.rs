@@ -3,11 +3,11 @@ use std::time::Duration;
 use outboxd_connect::Socket;
 use postgres_protocol::message::backend::{COMMAND_COMPLETE_TAG, COPY_DATA_TAG, COPY_DONE_TAG};
 use tokio::io::ReadHalf;
-use tokio::time::{Instant, timeout, timeout_at};
+use tokio::time::{Instant, sleep_until, timeout, timeout_at};
 use tokio_util::task::AbortOnDropHandle;
 
 use crate::frames::Frames;
-use crate::pacing::Pacer;
+use crate::pacing::{self, Pacer};
 use crate::pgoutput::Message;
 use crate::wire::ServerMessage;
 use crate::{Change, Error, Feedback, Sequencer};
@@ -31,7 +31,8 @@ pub struct Stream {
 
 impl Stream {
     pub(crate) fn new(socket: Socket, frames: Frames, round_trip: Duration) -> Self {
-        let pacer = Pacer::new(&socket, round_trip);
+        pacing::narrow_window(&socket, round_trip);
+        let pacer = Pacer::new(Instant::now());
         let (socket, writer) = tokio::io::split(socket);
         let feedback = Feedback::new();
         let reporter = AbortOnDropHandle::new(tokio::spawn(feedback.clone().report(writer)));
@@ -70,7 +71,7 @@ impl Stream {
             ServerMessage::XLogData { sent_at, data } => {
                 let message = Message::parse(data)?;
                 if let Some(committed_at) = self.sequencer.committed_at() {
-                    self.pacer.handle_event(committed_at, sent_at);
+                    self.pacer.handle_message(committed_at, sent_at);
                 }
                 self.sequencer.handle_message(message)?
             }
@@ -87,9 +88,11 @@ impl Stream {
         if self.frames.has_next()? {
             return Ok(());
         }
-        self.pacer.wait().await;
+        if let Some(due) = self.pacer.next_read(self.last_heard) {
+            sleep_until(due).await;
+        }
         let read = timeout_at(self.last_heard + SILENCE, self.frames.fill(&mut self.socket));
-        self.pacer.handle_read(read.await.map_err(|_| Error::Silent(SILENCE))??);
+        read.await.map_err(|_| Error::Silent(SILENCE))??;
         self.last_heard = Instant::now();
         self.feedback.ensure_held()
     }

@@ -29,8 +29,10 @@ fn main() -> ExitCode {
 }
 
 fn run(cli: Cli) -> anyhow::Result<ExitCode> {
-    // One thread carries an event from the socket to librdkafka, with no hand-over on the way.
-    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
+    // Whoever starts OpenSSL first decides whether it cleans up at exit, under the feet of librdkafka's threads.
+    openssl::init();
+    // This thread carries each event from the socket to librdkafka. The worker serves the timers and SQL.
+    let runtime = tokio::runtime::Builder::new_multi_thread().worker_threads(1).enable_all().build()?;
     let outcome = runtime.block_on(cli.execute());
     // A librdkafka call that waits for an unreachable broker must not hold up the exit.
     runtime.shutdown_background();

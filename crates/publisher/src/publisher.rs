@@ -13,7 +13,7 @@ use crate::topics::{Topic, Topics, Waiting};
 use crate::{Error, Flight, Precautions, Producer, Unavailable, topic};
 
 /// Memory for records that are not acknowledged yet. A larger record goes alone.
-const QUEUE_BYTES: usize = 8 << 20;
+const QUEUE_BYTES: usize = 6 << 20;
 /// What librdkafka and we keep for each record, beyond its bytes.
 const RECORD_COST: usize = 512;
 /// How long Kafka may leave the oldest record unacknowledged, plus a second for each MiB in flight.

@@ -159,7 +159,7 @@ impl Pipeline {
             } else if self.next_publication_at.is_some_and(|next| at.lsn >= next && at.ordinal == 0) {
                 return Ok(End::NextPublication);
             }
-            // The source may never be pending, and the status timer shares this thread.
+            // The source may never be pending, and the caller may be waiting for a deadline beside us.
             tokio::task::yield_now().await;
             tokio::select! {
                 biased;
