@@ -363,3 +363,18 @@ fn deleted_events_that_no_longer_fit_the_mapping_are_not_thrown_away() {
     config.run(&["recover", "--yes"]).exited(2).says("Recover with a mapping that fits them");
     recover(&f, &f.config(), "do not fit the mapping");
 }
+
+#[test]
+fn messages_from_after_the_publication_was_dropped_are_published_or_declared_lost() {
+    let f = Fixture::new();
+    let config = with_messages(&f);
+    deliver_and_stop(&f, &config);
+    emit(&f, "before");
+    f.db.execute(&format!("DROP PUBLICATION {}", f.name));
+    f.write(10);
+    emit(&f, "later");
+    let report = recover(&f, &config, "has been dropped");
+    assert!(report["unknown"][1].as_str().unwrap().starts_with("Messages"), "{report}");
+    let readable = if f.postgres.major_version() >= 18 { 2 } else { 1 };
+    assert_eq!(notes(&f, readable), ["before", "later"][..readable]);
+}

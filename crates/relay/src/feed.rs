@@ -52,6 +52,13 @@ impl Feed {
         self
     }
 
+    /// For recovery: takes a likely partition for one, and gives a row that lacks mapped columns with a
+    /// shape that is wider than the row.
+    pub(crate) fn lenient(mut self) -> Self {
+        self.resolver.is_lenient = true;
+        self
+    }
+
     pub fn feedback(&self) -> Feedback {
         self.stream.feedback()
     }

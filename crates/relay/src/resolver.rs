@@ -6,7 +6,7 @@ use outboxd_config::{Config, Source};
 use outboxd_connect::Sql;
 use outboxd_decoder::pgoutput::Relation;
 use outboxd_decoder::{Lsn, Origin};
-use outboxd_router::{Column, MappingError};
+use outboxd_router::Column;
 
 use crate::catalog::{self, Table};
 use crate::guard::{self, Fingerprint};
@@ -17,6 +17,7 @@ pub(crate) struct Resolver {
     outboxes: Outboxes,
     fingerprint: Fingerprint,
     guard: Option<Guard>,
+    pub(crate) is_lenient: bool,
 }
 
 /// Postgres describes a table again after any change to it or its publication. So checking the
@@ -29,18 +30,10 @@ struct Guard {
     checked_until: Lsn,
 }
 
-/// What a relation's rows are to us.
-pub(crate) struct Resolved<'a> {
-    pub(crate) outbox: &'a Outbox,
-    /// False for a table that only looks like a former partition of the outbox.
-    is_certain: bool,
-    pub(crate) shape: Result<Arc<Shape>, MappingError>,
-}
-
 impl Resolver {
     /// `fingerprint` knows the tables and partitions that have since been dropped.
     pub(crate) fn new(sql: Sql, outboxes: &Outboxes, fingerprint: Fingerprint) -> Self {
-        Self { sql, outboxes: outboxes.clone(), fingerprint, guard: None }
+        Self { sql, outboxes: outboxes.clone(), fingerprint, guard: None, is_lenient: false }
     }
 
     pub(crate) fn guard(&mut self, deployment: &Deployment, publication: &str) {
@@ -49,7 +42,7 @@ impl Resolver {
             Some(Guard { config, pipeline, publication: publication.to_owned(), checked_until: Lsn(0) });
     }
 
-    /// `None` for a table that is not ours. Any doubt is a gap.
+    /// `None` for a table that is not ours. `row` is its first since it was described.
     pub(crate) async fn shape(&mut self, relation: &Relation, row: &Origin) -> Result<Option<Arc<Shape>>> {
         if let Some(guard) = self.guard.as_mut().filter(|guard| row.commit_lsn >= guard.checked_until) {
             guard.checked_until = window::log_end(&self.sql).await?;
@@ -57,30 +50,27 @@ impl Resolver {
             self.fingerprint =
                 guard::enforce(&self.fingerprint, &self.sql, config, pipeline, publication).await?;
         }
-        match self.resolve(relation, row).await? {
-            None => Ok(None),
-            Some(Resolved { is_certain: true, shape: Ok(shape), .. }) => Ok(Some(shape)),
-            Some(Resolved { is_certain: true, shape: Err(error), outbox }) => {
-                Err(Error::gap(format!("rows of {} in the log do not fit the mapping: {error}", outbox.name)))
-            }
-            Some(Resolved { outbox, .. }) => Err(Error::gap(format!(
+        let Some(((outbox, table), is_certain)) = self.owner(relation, row).await? else { return Ok(None) };
+        if !is_certain && !self.is_lenient {
+            return Err(Error::gap(format!(
                 "the log holds rows of {}.{}, which has since been dropped or detached; it looks like a \
                  partition of {}, and recovery takes it for one",
                 relation.schema, relation.name, outbox.name
-            ))),
+            )));
+        }
+        let columns = catalog::resolve_domains(&self.sql, &relation.columns).await?;
+        let misfit = |error| format!("rows of {} in the log do not fit the mapping: {error}", outbox.name);
+        match outbox.shape(&columns).or_else(|error| outbox.shape(&renamed(&columns, table)).or(Err(error))) {
+            Ok(shape) => Ok(Some(shape)),
+            Err(error) if !self.is_lenient => Err(Error::gap(misfit(error))),
+            Err(_) => outbox.shape(&widened(columns, table)).map(Some).map_err(|error| {
+                Error::Config(format!("{}; recover with a mapping that fits them", misfit(error)))
+            }),
         }
     }
 
-    /// `row` is the first row since the description.
-    pub(crate) async fn resolve(&self, relation: &Relation, row: &Origin) -> Result<Option<Resolved<'_>>> {
-        let Some(((outbox, table), is_certain)) = self.owner(relation, row).await? else { return Ok(None) };
-        let columns = catalog::resolve_domains(&self.sql, &relation.columns).await?;
-        let shape =
-            outbox.shape(&columns).or_else(|error| outbox.shape(&renamed(&columns, table)).or(Err(error)));
-        Ok(Some(Resolved { outbox, is_certain, shape }))
-    }
-
-    /// An adopted publication may send partitions under their own names, and other tables too.
+    /// An adopted publication may send partitions under their own names, and other tables too. The flag is
+    /// false for a table that only looks like a former partition.
     async fn owner(&self, relation: &Relation, row: &Origin) -> Result<Option<((&Outbox, &Table), bool)>> {
         let by_oid = |oid: u32| {
             let was_part = |name| self.fingerprint.tables.get(name).is_some_and(|known| known.includes(oid));
@@ -118,6 +108,14 @@ fn renamed(logged: &[Column], table: &Table) -> Vec<Column> {
         current.get(place).filter(is_successor).unwrap_or(old).clone()
     };
     logged.iter().enumerate().map(follow).collect()
+}
+
+/// The log's columns, followed by those that the table has gained since.
+fn widened(mut logged: Vec<Column>, table: &Table) -> Vec<Column> {
+    let mut gained = table.router_columns();
+    gained.retain(|new| logged.iter().all(|old| old.name != new.name));
+    logged.append(&mut gained);
+    logged
 }
 
 /// The shapes of the configured message prefixes.

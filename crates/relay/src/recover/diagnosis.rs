@@ -36,7 +36,8 @@ impl Diagnosis {
             let state = deployment.ready_state().await?;
             let system = deployment.replication().await?.system().clone();
             let breach = Fingerprint::stored(&state)?.verify(sql, config, &state.publication).await?.err();
-            let guards_hold = breach.is_none();
+            // A recorded breach may have been undone since, as by dropping an unlogged partition.
+            let guards_hold = breach.is_none() && state.gap.is_none();
             let breach = breach.map(|(Breach::Silent(reason) | Breach::Columns(reason))| reason);
             let gap = match (slot::ensure_continuous(slot.as_ref(), &state, &system), breach) {
                 (Err(gap), None) => Some(gap),

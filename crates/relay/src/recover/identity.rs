@@ -18,13 +18,9 @@ pub(super) fn of_event(shape: &Shape, row: &[Option<&[u8]>], scratch: &mut Scrat
 }
 
 /// For a row that does not fit the mapping. `None` if the table has no key, or the row lacks it.
-pub(super) fn of_key<'a>(
-    outbox: &Outbox,
-    columns: impl Iterator<Item = &'a String> + Clone,
-    row: &[Option<&[u8]>],
-) -> Option<Identity> {
+pub(super) fn of_key(outbox: &Outbox, shape: &Shape, row: &[Option<&[u8]>]) -> Option<Identity> {
     let key = &outbox.table.as_ref().filter(|table| !table.key.is_empty())?.key;
-    let value = |name| row.get(columns.clone().position(|column| column == name)?);
+    let value = |name: &String| *row.get(shape.columns.iter().position(|column| column.name == *name)?)?;
     Some(digest((&outbox.name, key.iter().map(value).collect::<Option<Vec<_>>>()?)))
 }
 

@@ -2,18 +2,15 @@
 
 use std::sync::Arc;
 
-use foldhash::{HashMap, HashMapExt};
 use outboxd_checkpoint::{Position, State};
-use outboxd_decoder::pgoutput::Relation;
-use outboxd_decoder::{Change, Error as StreamError, Lsn, Stream, System, tuple};
+use outboxd_decoder::{Lsn, System, tuple};
 use outboxd_router::Scratch;
 
 use super::Recovery;
 use super::identity::{self, Identity};
 use crate::guard::Fingerprint;
-use crate::resolver::{Prefixes, Resolver, unknown_relation};
 use crate::slot::Slot;
-use crate::{Deployment, Outboxes, Result, Shape};
+use crate::{Deployment, Error, Event, Feed, Item, Outboxes, Result, Shape, Source};
 
 const BATCH_EVENTS: usize = 5000;
 const BATCH_BYTES: usize = 4 << 20;
@@ -58,27 +55,21 @@ pub(super) fn is_readable(slot: &Slot, system: &System) -> bool {
 
 /// An event of the log.
 pub(super) struct Logged {
-    pub(super) outbox: Arc<str>,
+    pub(super) shape: Arc<Shape>,
     pub(super) identity: Option<Identity>,
-    /// Or why its row does not fit the mapping.
-    pub(super) shape: Result<Arc<Shape>, String>,
+    /// A column that the mapping needs, and that the table lacked when the row was written.
+    pub(super) lacks: Option<String>,
     pub(super) tuple: Vec<u8>,
 }
 
-type Owner = (Arc<str>, Result<Arc<Shape>, String>);
-
 pub(super) struct Log {
-    stream: Stream,
+    feed: Feed,
     /// `None` once it has been read as far as it can be.
-    range: Option<(Position, Lsn)>,
+    until: Option<Lsn>,
     is_whole: bool,
     /// From Postgres 18 on, a missing publication costs the rows but does not end the stream.
     outlasts_publication: bool,
     outboxes: Outboxes,
-    resolver: Resolver,
-    prefixes: Prefixes,
-    /// The owner is worked out at the first row, and is `Some(None)` for a table that is not ours.
-    relations: HashMap<u32, (Relation, Option<Option<Owner>>)>,
     scratch: Scratch,
 }
 
@@ -89,16 +80,15 @@ impl Log {
         // Another cluster's OIDs mean nothing here.
         let known =
             if system.id == state.system_id { known.fingerprint.clone() } else { Fingerprint::default() };
-        let connection = deployment.replication().await?;
+        let stream =
+            deployment.replication().await?.start(&slot.name, &state.publication, slot.from.lsn).await?;
+        let sql = deployment.duplicate().await?.sql;
         Ok(Self {
-            stream: connection.start(&slot.name, &state.publication, slot.from.lsn).await?,
-            range: Some((slot.from, until)),
+            feed: Feed::new(stream, system.history.clone(), slot.from, sql, outboxes, known)?.lenient(),
+            until: Some(until),
             is_whole: true,
             outlasts_publication: deployment.sql.version() >= 180000,
             outboxes: outboxes.clone(),
-            resolver: Resolver::new(deployment.duplicate().await?.sql, outboxes, known),
-            prefixes: Prefixes::new(outboxes)?,
-            relations: HashMap::new(),
             scratch: Scratch::default(),
         })
     }
@@ -107,11 +97,26 @@ impl Log {
         let (mut batch, mut bytes) = (Vec::new(), 0);
         while batch.len() < BATCH_EVENTS
             && bytes < BATCH_BYTES
-            && let Some((from, until)) = self.range
+            && let Some(until) = self.until
         {
-            if let Some(event) = self.step(from, until).await? {
-                bytes += event.tuple.len();
-                batch.push(event);
+            self.feed.fill().await?;
+            match self.feed.next().await {
+                Ok(Some(Item::Event(event)))
+                    if event.place.origin().is_some_and(|it| it.commit_lsn < until) =>
+                {
+                    let logged = Logged::new(event, &self.outboxes, &mut self.scratch);
+                    bytes += logged.as_ref().map_or(0, |logged| logged.tuple.len());
+                    batch.extend(logged);
+                }
+                Ok(Some(Item::Reached(lsn))) if lsn < until => {}
+                Ok(Some(Item::Event(_) | Item::Reached(_))) => self.until = None,
+                Ok(Some(Item::Nothing) | None) => {}
+                // The only gap that a lenient feed knows is a missing publication.
+                Err(Error::Gap(_)) => {
+                    self.is_whole = false;
+                    self.until.take_if(|_| !self.outlasts_publication);
+                }
+                Err(error) => return Err(error),
             }
         }
         Ok(Some(batch).filter(|batch| !batch.is_empty()))
@@ -119,64 +124,26 @@ impl Log {
 
     /// Frees the slot, and says whether all of it could be read.
     pub(super) async fn close(self) -> bool {
-        self.stream.close().await;
+        self.feed.close().await;
         self.is_whole
     }
+}
 
-    async fn step(&mut self, from: Position, until: Lsn) -> Result<Option<Logged>> {
-        self.stream.fill().await?;
-        let change = match self.stream.poll_change() {
-            Ok(Some(change)) => change,
-            Ok(None) => return Ok(None),
-            Err(StreamError::PublicationMissing(_)) => {
-                self.is_whole = false;
-                self.range.take_if(|_| !self.outlasts_publication);
-                return Ok(None);
-            }
-            Err(error) => return Err(error.into()),
-        };
-        let (owner, relation, row) = match change {
-            Change::Reached(lsn) if lsn < until => return Ok(None),
-            Change::Insert { origin, .. } | Change::Message { origin, .. }
-                if Position::before(&origin) < from =>
-            {
-                return Ok(None);
-            }
-            Change::Insert { relation, tuple, origin } if origin.commit_lsn < until => {
-                let (relation, owner) = self.relations.get_mut(&relation).ok_or_else(unknown_relation)?;
-                if owner.is_none() {
-                    let resolved = self.resolver.resolve(relation, &origin).await?;
-                    *owner = Some(
-                        resolved.map(|it| (it.outbox.name.clone(), it.shape.map_err(|why| why.to_string()))),
-                    );
-                }
-                (owner.clone().flatten(), Some(&*relation), tuple)
-            }
-            Change::Message { prefix, content, origin } if origin.commit_lsn < until => {
-                let owner =
-                    self.prefixes.shape(prefix).map(|shape| (shape.outbox.clone(), Ok(shape.clone())));
-                (owner, None, [Some(prefix), Some(content)].into_iter().collect())
-            }
-            Change::Relation(relation) => {
-                self.relations.insert(relation.oid, (relation, None));
-                return Ok(None);
-            }
-            Change::Nothing => return Ok(None),
-            Change::Reached(_) | Change::Insert { .. } | Change::Message { .. } => {
-                self.range = None;
-                return Ok(None);
-            }
-        };
-        let Some((outbox, shape)) = owner else { return Ok(None) };
-        let identity = match &shape {
-            Ok(shape) => identity::of_event(shape, &row, &mut self.scratch),
-            Err(_) => self.outboxes.get(&outbox).zip(relation).and_then(|(outbox, relation)| {
-                identity::of_key(outbox, relation.columns.iter().map(|(name, _)| name), &row)
-            }),
-        };
+impl Logged {
+    /// `None` if the mapping's filter leaves the row out.
+    fn new(
+        Event { shape, mut row, .. }: Event<'_>,
+        outboxes: &Outboxes,
+        scratch: &mut Scratch,
+    ) -> Option<Self> {
+        let lacks = shape.columns.get(row.len()).map(|column| column.name.clone());
+        row.resize(shape.columns.len(), None);
+        let mut identity = Some(identity::of_event(shape, &row, scratch)?);
+        if lacks.is_some() {
+            identity = outboxes.get(&shape.outbox).and_then(|outbox| identity::of_key(outbox, shape, &row));
+        }
         let mut tuple = Vec::new();
         tuple::encode(row.iter().copied(), &mut tuple);
-        let is_filtered_out = shape.is_ok() && identity.is_none();
-        Ok((!is_filtered_out).then_some(Logged { outbox, identity, shape, tuple }))
+        Some(Self { shape: shape.clone(), identity, lacks, tuple })
     }
 }

@@ -89,18 +89,20 @@ impl<'a> Merge<'a> {
     pub(super) async fn add_logged(&mut self, events: Vec<Logged>, slot: &str) -> Result<()> {
         let ranks = self.ranks(&events).await?;
         for (event, rank) in events.into_iter().zip(ranks) {
-            let table = self.tables.iter().position(|table| table.shape.outbox == event.outbox);
-            match (table.zip(rank), event.shape) {
+            let table = self.tables.iter().position(|table| table.shape.outbox == event.shape.outbox);
+            match (table.zip(rank), event.lacks) {
                 (Some((table, rank)), _) => self.take_rows(table, rank).await?,
-                (None, Ok(shape)) => {
-                    self.stage.push(&shape, &tuple::decode(&mut &event.tuple[..]).map_err(damaged)?).await?;
+                (None, None) => {
+                    self.stage
+                        .push(&event.shape, &tuple::decode(&mut &event.tuple[..]).map_err(damaged)?)
+                        .await?;
                     self.counts.from_log += 1;
                 }
-                (None, Err(why)) => {
+                (None, Some(column)) => {
                     return Err(Error::Config(format!(
-                        "the log holds events of {} that are not in the table and do not fit the mapping: {why}. Recover \
+                        "the log holds events of {} that are not in the table and lack column {column}. Recover \
                          with a mapping that fits them, or give them up with SELECT pg_drop_replication_slot('{slot}')",
-                        event.outbox
+                        event.shape.outbox
                     )));
                 }
             }
@@ -154,7 +156,7 @@ impl<'a> Merge<'a> {
         while let Some(row) = rows.try_next().await? {
             rank += 1;
             let values = values(&row)?;
-            let by_key = identity::of_key(outbox, shape.columns.iter().map(|column| &column.name), &values);
+            let by_key = identity::of_key(outbox, shape, &values);
             for identity in
                 [identity::of_event(shape, &values, &mut self.scratch), by_key].into_iter().flatten()
             {
