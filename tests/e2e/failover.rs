@@ -229,7 +229,8 @@ fn after_a_disk_is_restored_the_position_in_kafka_skips_nothing() {
         }
         let mut relay = config.start();
         f.checker().delivered_to(&f.kafka, &[f.events()]);
-        relay.wait_for_log("Kafka holds events that this database");
+        let ends_short = written_after_restore < 100 && !is_promoted;
+        relay.wait_for_log(if ends_short { LOST_EVENTS } else { "resuming from the checkpoint" });
         relay.stop();
     }
 }

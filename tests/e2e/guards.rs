@@ -310,12 +310,12 @@ fn upkeep_under_a_publication_of_all_tables_is_harmless() {
 }
 
 const ROTATION: [&str; 7] = [
+    "VACUUM FULL outbox",
     DETACHED,
     ATTACH,
     NEXT_ERA,
     "ALTER TABLE late RENAME TO current",
     "CREATE TABLE later PARTITION OF outbox FOR VALUES IN (3); ALTER TABLE outbox ALTER era SET DEFAULT 3",
-    "VACUUM FULL outbox",
     "ALTER TABLE outbox DETACH PARTITION early; DROP TABLE early",
 ];
 

@@ -158,7 +158,7 @@ fn a_dump_restored_into_a_new_cluster_with_lower_transaction_ids() {
         let new = Postgres::start();
         new.restore(&f.db);
         f.move_to(new);
-        assert!(f.db.holds("(SELECT min(sample_xmin) FROM outboxd.checkpoint) > pg_current_xact_id()"));
+        assert!(f.db.holds("pg_current_xact_id() < ALL (SELECT sample_xmin FROM outboxd.checkpoint)"));
         f.write(30);
         recover(&f, &config(&f), "another Postgres cluster");
         let _relay = config(&f).start();
