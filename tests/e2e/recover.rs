@@ -1,6 +1,6 @@
 //! `run` exits 3, then `recover`, then `run`, and nothing is missing.
 
-use outboxd_tests::{Config, Fixture, Kafka, Postgres, Process};
+use outboxd_tests::{Config, Fixture, Kafka, Postgres, Process, Signal};
 use serde_json::Value;
 
 pub(crate) const MARKING: &str = r#"pending = "published_at IS NULL"
@@ -377,4 +377,22 @@ fn messages_from_after_the_publication_was_dropped_are_published_or_declared_los
     assert!(report["unknown"][1].as_str().unwrap().starts_with("Messages"), "{report}");
     let readable = if f.postgres.major_version() >= 18 { 2 } else { 1 };
     assert_eq!(notes(&f, readable), ["before", "later"][..readable]);
+}
+
+#[test]
+fn stopped_while_kafka_is_down_it_leaves_the_staged_events_to_run() {
+    let f = Fixture::new();
+    deliver_and_stop(&f, &f.config());
+    f.write(30);
+    drop_slots(&f);
+    let unreachable = f.kafka.proxy();
+    unreachable.refuse();
+    let mut recovery = f.config().set("kafka.brokers", unreachable.address()).spawn(&["recover", "--yes"]);
+    recovery.wait_for_log("reconnecting");
+    recovery.signal(Signal::TERM);
+    recovery.wait().exited(1).says("The gap is closed");
+    f.db.execute("DELETE FROM outbox");
+    f.config().run(&["recover"]).success().says("still to be published");
+    let _relay = f.config().start();
+    f.delivered();
 }

@@ -46,18 +46,22 @@ pub(super) async fn execute(file: &ConfigFile, args: Args) -> anyhow::Result<Exi
     terminal::confirm(&question, args.yes)?;
 
     let report = recovery.stage().await?;
-    // Said before publishing, which may fail: a second run would find no gap, and not say it.
     if !args.json {
         terminal::print(format!("{what_happened}\n{}", describe(&report)))?;
     }
-    let waiting = recover::publish(&deployment, &terminal::stop_signal()?).await?;
-    let mut json = serde_json::to_value(&report)?;
-    (json["gap"], json["waiting"]) = (true.into(), waiting.into());
-    let done = "Everything is published. Start `outboxd run`.";
-    show(
-        json,
-        if waiting == 0 { done.to_owned() } else { format!("The gap is closed.{}", still_waiting(waiting)) },
-    )?;
+    let published = recover::publish(&deployment, &terminal::stop_signal()?).await;
+    // Also if publishing has failed: a second run would find no gap, and have nothing to report.
+    if args.json {
+        let mut json = serde_json::to_value(&report)?;
+        (json["gap"], json["waiting"]) = (true.into(), json!(published.as_ref().ok()));
+        terminal::print_json(&json)?;
+    }
+    let waiting = published?;
+    match waiting {
+        _ if args.json => {}
+        0 => terminal::print("Everything is published. Start `outboxd run`.")?,
+        _ => terminal::print(format!("The gap is closed.{}", still_waiting(waiting)))?,
+    }
     Ok(if waiting == 0 { ExitCode::SUCCESS } else { ExitCode::FAILURE })
 }
 
