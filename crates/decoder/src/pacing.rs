@@ -51,6 +51,11 @@ impl Pacer {
         self.last_sent_at = sent_at;
     }
 
+    /// The server sends one whenever it runs out of log. After any other, the next message corrects this.
+    pub(crate) fn handle_keepalive(&mut self) {
+        self.behind = false;
+    }
+
     /// Call once the messages of the read made at `read_at` have been handled.
     pub(crate) fn next_read(&mut self, read_at: Instant) -> Option<Instant> {
         let delay = ((read_at - self.started).as_micros() as i64).saturating_sub(self.last_sent_at);

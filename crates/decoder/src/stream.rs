@@ -77,6 +77,7 @@ impl Stream {
             }
             ServerMessage::Keepalive { wal_end, reply_requested } => {
                 self.feedback.handle_keepalive(wal_end, reply_requested);
+                self.pacer.handle_keepalive();
                 self.sequencer.handle_keepalive(wal_end)
             }
         };
