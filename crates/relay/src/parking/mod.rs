@@ -3,6 +3,7 @@
 //! Parking and releasing are stored with the checkpoint that covers them, so after a crash the table
 //! and the position agree. In memory there is only a count for each key: see [`Holds`].
 
+mod copy;
 pub mod desk;
 mod holds;
 mod lot;

@@ -5,12 +5,13 @@ use std::pin::pin;
 
 use futures_util::TryStreamExt;
 use outboxd_checkpoint::Position;
+use outboxd_connect::Sql;
 use outboxd_decoder::tuple::{self, Tuple};
 use outboxd_router::Column;
-use tokio_postgres::binary_copy::BinaryCopyInWriter;
-use tokio_postgres::types::{Json, PgLsn, Type};
+use tokio_postgres::types::{Json, PgLsn, ToSql, Type};
 use tokio_postgres::{Client, Row};
 
+use super::copy::CopyIn;
 use super::{Address, Cause, Lot, Obstacle, Parked, TopicHold, Verdict};
 use crate::error::damaged;
 use crate::{Place, Result};
@@ -39,22 +40,26 @@ pub(crate) async fn insert(sql: &Client, pipeline: &str, events: Vec<Parked>) ->
     let copy =
         "COPY outboxd.parked (pipeline, seq, outbox, event_id, topic, key, cause, reason, place, position,
         row_key, columns, tuple) FROM STDIN BINARY";
-    #[rustfmt::skip]
-    let types = [
-        Type::TEXT, Type::INT8, Type::TEXT, Type::BYTEA, Type::TEXT, Type::BYTEA, Type::TEXT, Type::TEXT, Type::JSONB,
-        Type::TEXT, Type::TEXT_ARRAY, Type::JSONB, Type::BYTEA,
-    ];
-    let mut writer = pin!(BinaryCopyInWriter::new(sql.copy_in(copy).await?, &types));
+    let mut copy = CopyIn::begin(sql, copy).await?;
     for Parked { seq, obstacle, outbox, place, row_key, columns, tuple } in events {
         let position = place.position().map(|position| position.to_string());
-        #[rustfmt::skip]
-        writer.as_mut().write(&[
-            &pipeline, &seq, &&*outbox, &obstacle.id, &obstacle.address.topic, &obstacle.address.key,
-            &obstacle.cause.as_str(), &storable(&obstacle.reason), &Json(place), &position, &row_key, &Json(columns), &tuple,
-        ]).await?;
+        let fields: [(&(dyn ToSql + Sync), _); _] = [
+            (&pipeline, Type::TEXT),
+            (&seq, Type::INT8),
+            (&&*outbox, Type::TEXT),
+            (&obstacle.id, Type::BYTEA),
+            (&obstacle.address.topic, Type::TEXT),
+            (&obstacle.address.key, Type::BYTEA),
+            (&obstacle.cause.as_str(), Type::TEXT),
+            (&storable(&obstacle.reason), Type::TEXT),
+            (&Json(place), Type::JSONB),
+            (&position, Type::TEXT),
+            (&row_key, Type::TEXT_ARRAY),
+            (&Json(columns), Type::JSONB),
+        ];
+        copy.write(&fields, &tuple).await?;
     }
-    writer.finish().await?;
-    Ok(())
+    copy.finish().await
 }
 
 pub(crate) async fn record(sql: &Client, pipeline: &str, verdicts: &[(i64, Verdict)]) -> Result<()> {
@@ -119,25 +124,37 @@ impl StoredRow {
 }
 
 /// The next events after `seq`, as many as fit a page.
-pub(crate) async fn page(sql: &Client, pipeline: &str, after: i64) -> Result<Vec<Waiting>> {
-    let query = "SELECT seq, topic, key, size, reason, request, outbox, place, columns, CASE WHEN wanted THEN tuple END AS tuple
+pub(crate) async fn page(sql: &Sql, pipeline: &str, after: i64) -> Result<Vec<Waiting>> {
+    let query = "SELECT seq, topic, key, size, reason, request, outbox, place, columns, wanted,
+            CASE WHEN wanted AND size <= $4::bigint THEN tuple END AS tuple
         FROM (SELECT *, sum(size * wanted::int) OVER (ORDER BY seq) - size * wanted::int AS bytes_before FROM (
             SELECT *, octet_length(tuple) AS size, coalesce(request = 'retry', cause <> 'refused') AS wanted
             FROM outboxd.parked WHERE pipeline = $1 AND seq > $2 ORDER BY seq LIMIT $3) listed) summed
         WHERE bytes_before < $4 ORDER BY seq";
-    let waiting = |row: Row| {
-        let request: Option<&str> = row.try_get("request")?;
-        Ok(Waiting {
-            seq: row.try_get("seq")?,
+    let mut page = Vec::new();
+    for row in sql.query(query, &[&pipeline, &after, &PAGE_ROWS, &PAGE_BYTES]).await? {
+        let (seq, request): (i64, Option<&str>) = (row.try_get("seq")?, row.try_get("request")?);
+        let tuple = match row.try_get("tuple")? {
+            None if row.try_get("wanted")? => Some(large_tuple(sql, pipeline, seq).await?),
+            tuple => tuple,
+        };
+        page.push(Waiting {
+            seq,
             address: address(&row)?,
             size: size(&row)?,
             reason: row.try_get("reason")?,
             retry_requested: request == Some("retry"),
             drop_requested: request == Some("drop"),
-            row: row.try_get::<_, Option<_>>("tuple")?.map(|tuple| stored_row(&row, tuple)).transpose()?,
-        })
-    };
-    sql.query(query, &[&pipeline, &after, &PAGE_ROWS, &PAGE_BYTES]).await?.into_iter().map(waiting).collect()
+            row: tuple.map(|tuple| stored_row(&row, tuple)).transpose()?,
+        });
+    }
+    Ok(page)
+}
+
+/// Through a connection of its own, since a connection keeps the largest buffer that it has needed.
+async fn large_tuple(sql: &Sql, pipeline: &str, seq: i64) -> Result<Vec<u8>> {
+    let query = "SELECT tuple FROM outboxd.parked WHERE pipeline = $1 AND seq = $2";
+    Ok(sql.server().sql("outboxd").await?.query_one_scalar(query, &[&pipeline, &seq]).await?)
 }
 
 /// Where the events with these numbers came from.
