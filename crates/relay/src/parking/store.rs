@@ -63,6 +63,9 @@ pub(crate) async fn insert(sql: &Client, pipeline: &str, events: Vec<Parked>) ->
 }
 
 pub(crate) async fn record(sql: &Client, pipeline: &str, verdicts: &[(i64, Verdict)]) -> Result<()> {
+    // The range keeps each statement to its page, even before Postgres has statistics on the table.
+    let seqs = verdicts.iter().map(|(seq, _)| *seq);
+    let (first, last) = (seqs.clone().min(), seqs.max());
     let (mut gone, mut dropped, mut kept) = (Vec::new(), Vec::new(), Vec::new());
     for (seq, verdict) in verdicts {
         match verdict {
@@ -75,18 +78,19 @@ pub(crate) async fn record(sql: &Client, pipeline: &str, verdicts: &[(i64, Verdi
         let update = "UPDATE outboxd.parked p SET cause = k.cause, reason = k.reason, topic = k.topic, key = k.key,
                 request = nullif(request, 'retry')
             FROM unnest($2::bigint[], $3::text[], $4::text[], $5::text[], $6::bytea[]) k(seq, cause, reason, topic, key)
-            WHERE p.pipeline = $1 AND p.seq = k.seq";
+            WHERE p.pipeline = $1 AND p.seq = k.seq AND p.seq BETWEEN $7 AND $8";
         let (seqs, obstacles): (Vec<i64>, Vec<&Obstacle>) = kept.into_iter().unzip();
         let (causes, reasons): (Vec<_>, Vec<_>) =
             obstacles.iter().map(|o| (o.cause.as_str(), storable(&o.reason))).unzip();
         let (topics, keys): (Vec<_>, Vec<_>) =
             obstacles.iter().map(|o| (&o.address.topic, &o.address.key)).unzip();
-        sql.execute(update, &[&pipeline, &seqs, &causes, &reasons, &topics, &keys]).await?;
+        sql.execute(update, &[&pipeline, &seqs, &causes, &reasons, &topics, &keys, &first, &last]).await?;
     }
     if !gone.is_empty() || !dropped.is_empty() {
-        let remove = "WITH removed AS (DELETE FROM outboxd.parked WHERE pipeline = $1 AND seq = ANY ($2::bigint[] || $3) RETURNING *)
+        let remove = "WITH removed AS (DELETE FROM outboxd.parked
+                WHERE pipeline = $1 AND seq BETWEEN $4 AND $5 AND seq = ANY ($2::bigint[] || $3) RETURNING *)
             INSERT INTO outboxd.dropped SELECT * FROM removed WHERE seq = ANY ($3)";
-        sql.execute(remove, &[&pipeline, &gone, &dropped]).await?;
+        sql.execute(remove, &[&pipeline, &gone, &dropped, &first, &last]).await?;
     }
     Ok(())
 }
