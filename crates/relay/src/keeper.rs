@@ -52,9 +52,10 @@ pub(crate) struct Keeper {
 impl Keeper {
     /// Sets up a connection for the leader, and returns its process id. Only checkpoints wait for the
     /// disk, which flushes the marks before them too. The timeout frees the locks of a frozen leader.
+    /// Plain index scans keep each batch small on tables that have grown faster than their statistics.
     pub(crate) async fn configure(sql: &Client) -> Result<i32> {
         let settings = "SET synchronous_commit = off; SET lock_timeout = '250ms'; SET jit = off;
-            SET idle_in_transaction_session_timeout = '15s'; SET enable_seqscan = off";
+            SET idle_in_transaction_session_timeout = '15s'; SET enable_seqscan = off; SET enable_bitmapscan = off";
         sql.batch_execute(settings).await?;
         Ok(sql.query_typed_one("SELECT pg_backend_pid()", &[]).await?.try_get(0)?)
     }
