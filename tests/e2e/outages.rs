@@ -155,6 +155,24 @@ fn while_checkpoints_wait_for_a_synchronous_standby_events_flow_and_the_slot_wai
 }
 
 #[test]
+fn no_later_checkpoint_passes_the_parked_event_of_one_that_failed() {
+    let f = Fixture::new();
+    let mut relay = f.config().start();
+    f.db.execute(
+        "CREATE SEQUENCE attempts;
+         CREATE FUNCTION fail_once() RETURNS trigger LANGUAGE plpgsql AS $$ BEGIN
+             IF nextval('attempts') = 1 THEN RAISE 'disk trouble'; END IF;
+             RETURN NEW;
+         END $$;
+         CREATE TRIGGER fail_once BEFORE INSERT ON outboxd.parked FOR EACH ROW EXECUTE FUNCTION fail_once()",
+    );
+    f.insert_for("not a topic", "k", "{}");
+    relay.wait_for_log("disk trouble");
+    f.wait_until_confirmed();
+    assert_eq!(f.db.count("outboxd.parked"), 1);
+}
+
+#[test]
 fn the_relay_waits_for_servers_that_are_not_up_yet() {
     let f = Fixture::new();
     let (postgres, kafka) = (f.postgres.proxy(), f.kafka.proxy());

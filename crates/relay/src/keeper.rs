@@ -47,6 +47,8 @@ pub(crate) struct Keeper {
     stored_fingerprint: Fingerprint,
     metrics: Arc<Metrics>,
     pid: i32,
+    /// A round has begun and not succeeded. Its batch is gone, so no later position may be stored.
+    spoiled: bool,
 }
 
 impl Keeper {
@@ -68,7 +70,17 @@ impl Keeper {
         metrics: Arc<Metrics>,
     ) -> Self {
         let stored_fingerprint = fingerprint.clone();
-        Self { deployment, lease, outboxes, publication, fingerprint, stored_fingerprint, metrics, pid }
+        Self {
+            deployment,
+            lease,
+            outboxes,
+            publication,
+            fingerprint,
+            stored_fingerprint,
+            metrics,
+            pid,
+            spoiled: false,
+        }
     }
 
     /// Checks the guards, stores the checkpoint if there is one, and reads the orders. Once this has
@@ -78,6 +90,9 @@ impl Keeper {
         checkpoint: Option<(Progress, Batch)>,
         is_last: bool,
     ) -> Result<Orders> {
+        if std::mem::replace(&mut self.spoiled, true) {
+            return Err(Error::Transient("an earlier checkpoint was not stored".into()));
+        }
         let watchdog = watch(self.deployment.sql.server().clone(), self.pid, self.metrics.clone());
         let round = async {
             self.check_guards().await?;
@@ -87,10 +102,12 @@ impl Keeper {
             marking::owed::retry(&self.deployment.sql, &self.lease.name, &self.outboxes, is_last).await?;
             self.read_orders().await
         };
-        tokio::select! {
-            orders = round => orders,
-            Err(error) = watchdog => Err(error),
-        }
+        let orders = tokio::select! {
+            orders = round => orders?,
+            Err(error) = watchdog => return Err(error),
+        };
+        self.spoiled = false;
+        Ok(orders)
     }
 
     /// Stores parked events ahead of their checkpoint.

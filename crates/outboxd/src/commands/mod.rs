@@ -7,6 +7,8 @@ mod manual;
 mod parked;
 mod publication;
 mod recover;
+#[cfg(test)]
+mod reference;
 mod replay;
 mod run;
 mod span;

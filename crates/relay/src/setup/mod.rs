@@ -22,15 +22,6 @@ use crate::{Deployment, Error, Outbox, Outboxes, Result};
 
 const BLOCKER_POLL: Duration = Duration::from_secs(2);
 
-/// What a first start runs, for a DBA to run in advance. `tables` are in SQL syntax.
-pub fn script(publication: &str, tables: &[&str]) -> String {
-    format!(
-        "CREATE SCHEMA outboxd;\n\n{}\n{};\n",
-        migrations::script(0),
-        publication::definition(publication, tables)
-    )
-}
-
 /// Keeps other processes from setting up, recovering or leading this pipeline until [`unlock`] or the
 /// end of the connection. `false` if one of them is at it.
 pub async fn try_lock(deployment: &Deployment) -> Result<bool> {

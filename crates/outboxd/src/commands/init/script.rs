@@ -12,11 +12,12 @@ use outboxd_relay::{Deployment, Result};
 pub(super) async fn script(deployment: &Deployment, needs_table: bool) -> Result<String> {
     let sql = &deployment.sql;
     let facts =
-        "SELECT quote_ident(rolname), rolsuper OR rolreplication, to_regnamespace('outboxd') IS NOT NULL
+        "SELECT quote_ident(rolname), rolsuper OR rolreplication, to_regnamespace('outboxd') IS NOT NULL,
+                     quote_ident(current_database())
                  FROM pg_roles WHERE rolname = current_user";
     let facts = sql.query_one(facts, &[]).await?;
-    let (role, replicates, has_schema): (&str, bool, bool) =
-        (facts.try_get(0)?, facts.try_get(1)?, facts.try_get(2)?);
+    let (role, replicates, has_schema, database): (&str, bool, bool, &str) =
+        (facts.try_get(0)?, facts.try_get(1)?, facts.try_get(2)?, facts.try_get(3)?);
 
     let mut steps = vec![
         "-- Run as a superuser in the outbox's database. The first start then only creates the slots."
@@ -33,6 +34,7 @@ pub(super) async fn script(deployment: &Deployment, needs_table: bool) -> Result
             "-- On RDS and Aurora, grant rds_replication instead.\nALTER ROLE {role} REPLICATION;"
         ));
     }
+    steps.push(format!("-- For recover.\nGRANT TEMPORARY ON DATABASE {database} TO {role};"));
     steps.extend(needs_table.then(|| STANDARD_TABLE.trim().into()));
 
     let mut tables = Vec::new();
