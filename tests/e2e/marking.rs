@@ -218,3 +218,31 @@ fn a_mistaken_statement_or_a_missing_right_shows_at_start_up() {
     let unentitled = f.config().outbox(MARK).set("postgres.url", f.db.url_as(role));
     unentitled.run(&["run"]).exited(2).says("after_publish cannot work").says("permission denied");
 }
+
+#[test]
+fn an_owed_mark_never_matches_on_part_of_its_key() {
+    let f = Fixture::new();
+    f.db.execute("CREATE TABLE events (tenant int, n int, PRIMARY KEY (tenant, n)); INSERT INTO events VALUES (1, 1), (1, 2)");
+    let config = |column: &str| {
+        f.config().outbox(&format!(
+            r#"table = "events"
+               id = "{{{column}}}"
+               topic = "{}"
+               key = "{{tenant}}"
+               value = "{{tenant}}"
+               pending = "{column} = 1"
+               after_publish = "delete""#,
+            f.events()
+        ))
+    };
+    f.db.execute(
+        "CREATE FUNCTION refuse() RETURNS trigger LANGUAGE plpgsql AS $$ BEGIN RAISE 'not now'; END $$;
+         CREATE TRIGGER refuse BEFORE DELETE ON events FOR EACH ROW EXECUTE FUNCTION refuse()",
+    );
+    let mut relay = config("n").start();
+    f.db.wait_until("EXISTS (SELECT FROM outboxd.unmarked)");
+    relay.stop();
+    f.db.execute("DROP TRIGGER refuse ON events; ALTER TABLE events RENAME n TO number");
+    config("number").start().wait_for_log("still cannot mark");
+    assert_eq!(f.db.count("events"), 2);
+}

@@ -71,11 +71,11 @@ mod tests {
 
     #[test]
     fn a_backlog_is_read_a_fixed_time_after_it_was_sent_whatever_the_servers_clock() {
-        for clock in [7_000_000, 1 << 50] {
+        for clock in [7_000_000_i64, 1 << 50] {
             let start = Instant::now();
             let at = |micros: i64| start + Duration::from_micros(micros as u64);
             let mut pacer = Pacer::new(start);
-            let mut read = |committed, sent, read| {
+            let mut read = |committed: i64, sent: i64, read| {
                 pacer.handle_message(clock + committed, clock + sent);
                 pacer.next_read(at(read))
             };

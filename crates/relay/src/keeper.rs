@@ -93,34 +93,36 @@ impl Keeper {
         if std::mem::replace(&mut self.spoiled, true) {
             return Err(Error::Transient("an earlier checkpoint was not stored".into()));
         }
-        let watchdog = watch(self.deployment.sql.server().clone(), self.pid, self.metrics.clone());
-        let round = async {
+        let orders = watched(self.watchdog(), async {
             self.check_guards().await?;
             if let Some((progress, batch)) = checkpoint {
                 self.store(progress, batch).await?;
             }
             marking::owed::retry(&self.deployment.sql, &self.lease.name, &self.outboxes, is_last).await?;
             self.read_orders().await
-        };
-        let orders = tokio::select! {
-            orders = round => orders?,
-            Err(error) = watchdog => return Err(error),
-        };
+        })
+        .await?;
         self.spoiled = false;
         Ok(orders)
     }
 
     /// Stores parked events ahead of their checkpoint.
     pub(crate) async fn park(&mut self, events: Vec<Parked>) -> Result<()> {
-        let transaction = begin(&self.lease, &mut self.deployment.sql).await?;
-        parking::store::insert(transaction.client(), &self.lease.name, events).await?;
-        Ok(transaction.commit().await?)
+        watched(self.watchdog(), async {
+            let transaction = begin(&self.lease, &mut self.deployment.sql).await?;
+            parking::store::insert(transaction.client(), &self.lease.name, events).await?;
+            Ok(transaction.commit().await?)
+        })
+        .await
     }
 
     pub(crate) async fn acknowledge_holds(&mut self, seqs: &[i64], at: Position) -> Result<()> {
-        let transaction = begin(&self.lease, &mut self.deployment.sql).await?;
-        parking::store::acknowledge_holds(transaction.client(), &self.lease.name, seqs, at).await?;
-        Ok(transaction.commit().await?)
+        watched(self.watchdog(), async {
+            let transaction = begin(&self.lease, &mut self.deployment.sql).await?;
+            parking::store::acknowledge_holds(transaction.client(), &self.lease.name, seqs, at).await?;
+            Ok(transaction.commit().await?)
+        })
+        .await
     }
 
     /// The stored position must lie between transactions, since ordinals differ between publications.
@@ -133,6 +135,10 @@ impl Keeper {
             WHERE name = $1 AND next_publication IS NOT NULL";
         transaction.execute(update, &[&self.lease.name]).await?;
         Ok(transaction.commit().await?)
+    }
+
+    fn watchdog(&self) -> impl Future<Output = Result<Infallible>> + use<> {
+        watch(self.deployment.sql.server().clone(), self.pid, self.metrics.clone())
     }
 
     async fn check_guards(&mut self) -> Result<()> {
@@ -196,6 +202,16 @@ async fn begin<'a>(lease: &Lease, sql: &'a mut Client) -> Result<Transaction<'a>
 
 fn replaced() -> Error {
     Error::Transient("another process has taken over the pipeline".into())
+}
+
+async fn watched<T>(
+    watchdog: impl Future<Output = Result<Infallible>>,
+    work: impl Future<Output = Result<T>>,
+) -> Result<T> {
+    tokio::select! {
+        outcome = work => outcome,
+        Err(error) = watchdog => Err(error),
+    }
 }
 
 /// Looks at a slow round from another connection. A commit that waits for a synchronous standby

@@ -160,14 +160,15 @@ impl<'a> Marker<'a> {
         format!("wanted AS (SELECT * FROM unnest({arrays}) WITH ORDINALITY w({names}, outboxd_n))")
     }
 
+    /// On every key column. If one has gone the statement fails, since the rest could match other rows.
     fn joined(&self) -> String {
-        let conditions = (1..).zip(self.columns).filter_map(|(n, name)| {
-            let (column, type_name) = (quote_ident(name), &self.table.column(name)?.type_name);
-            Some(match self.columns == self.table.key {
-                true => format!("t.{column} = outboxd_{n}::{type_name}"),
+        let conditions = (1..).zip(self.columns).map(|(n, name)| {
+            let column = quote_ident(name);
+            match self.table.column(name).filter(|_| self.columns == self.table.key) {
+                Some(key) => format!("t.{column} = outboxd_{n}::{}", key.type_name),
                 // As text, since not every type has an equality, and in a form that can be hashed.
-                false => format!("concat(t.{column}) = concat(outboxd_{n}) AND num_nulls(t.{column}) = num_nulls(outboxd_{n})"),
-            })
+                None => format!("concat(t.{column}) = concat(outboxd_{n}) AND num_nulls(t.{column}) = num_nulls(outboxd_{n})"),
+            }
         });
         format!("{} t JOIN wanted ON {}", self.table.name, conditions.collect::<Vec<_>>().join(" AND "))
     }
