@@ -44,9 +44,13 @@ fn a_bulk_copy_resumes_in_its_middle_after_kills_and_clean_stops() {
     config.start().stop();
     f.load().copy().rows(100_000).write(100_000);
     let sent = || f.kafka.end_offsets(&f.events()).iter().sum::<i64>();
+    // Slow enough that the transaction outlasts four runs.
+    let proxy = f.kafka.proxy();
+    proxy.delay(Duration::from_millis(50));
+    let slow = config.clone().set("kafka.brokers", proxy.address()).property("batch.num.messages", "100");
     let run_a_little = || {
-        let (before, relay) = (sent(), config.start());
-        eventually("more records", || sent() > before + 2000 || f.check().missing == 0);
+        let (before, relay) = (sent(), slow.start());
+        eventually("more records", || sent() > before + 1000);
         relay
     };
 

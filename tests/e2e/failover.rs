@@ -212,6 +212,11 @@ fn after_a_disk_is_restored_the_position_in_kafka_skips_nothing() {
         f.checker().delivered_to(&f.kafka, &[f.events()]);
         // The copy holds a checkpoint of the leader that goes on to write Kafka's position.
         let disk = f.postgres.copy_disk();
+        let ends_short = written_after_restore < 100 && !is_promoted;
+        if ends_short {
+            // More than recovery and a few events can write.
+            f.db.execute("SELECT pg_logical_emit_message(false, 'padding', repeat('x', 4000000))");
+        }
         f.load().rows(1).topics(&[f.topic("doomed")]).write(100);
         f.checker().read(&f.kafka, PATIENCE, || f.topics());
         relay.stop();
@@ -229,7 +234,6 @@ fn after_a_disk_is_restored_the_position_in_kafka_skips_nothing() {
         }
         let mut relay = config.start();
         f.checker().delivered_to(&f.kafka, &[f.events()]);
-        let ends_short = written_after_restore < 100 && !is_promoted;
         relay.wait_for_log(if ends_short { LOST_EVENTS } else { "resuming from the checkpoint" });
         relay.stop();
     }

@@ -65,7 +65,9 @@ impl ExactlyOnce {
         cluster: &Cluster,
         producer: &Producer,
         deployment: &Deployment,
-        (state, lease, system): (&State, &Lease, &System),
+        state: &State,
+        lease: &Lease,
+        system: &System,
     ) -> Result<(Self, Option<Committed>)> {
         let topic = kafka_name(&deployment.name, &state.id);
         let (transactions, note) = Transactions::begin(cluster, producer, &topic).await?;

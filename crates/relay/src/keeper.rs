@@ -4,7 +4,7 @@ use std::convert::Infallible;
 use std::sync::Arc;
 use std::time::Duration;
 
-use outboxd_checkpoint::{Lease, Position, Progress};
+use outboxd_checkpoint::{Lease, Position, Progress, State};
 use outboxd_connect::Database;
 use outboxd_decoder::Lsn;
 use tokio::time::{sleep, timeout};
@@ -63,14 +63,16 @@ impl Keeper {
     }
 
     pub(crate) fn new(
-        (deployment, pid): (Deployment, i32),
+        deployment: Deployment,
+        pid: i32,
         lease: Lease,
         outboxes: Outboxes,
-        (publication, fingerprint): (String, Fingerprint),
+        state: &State,
         metrics: Arc<Metrics>,
-    ) -> Self {
+    ) -> Result<Self> {
+        let (publication, fingerprint) = (state.publication.clone(), Fingerprint::stored(state)?);
         let stored_fingerprint = fingerprint.clone();
-        Self {
+        Ok(Self {
             deployment,
             lease,
             outboxes,
@@ -80,7 +82,7 @@ impl Keeper {
             metrics,
             pid,
             spoiled: false,
-        }
+        })
     }
 
     /// Checks the guards, stores the checkpoint if there is one, and reads the orders. Once this has

@@ -1,52 +1,25 @@
-//! One term of leadership: wait for the slot, take it, publish, and let go.
+//! Becoming the leader, and making sure that the slot continues the stored position.
 
 use std::time::Duration;
 
 use outboxd_checkpoint::{Lease, State, migrations};
 use outboxd_config::Delivery;
-use outboxd_decoder::{Lsn, Stream, System};
-use outboxd_publisher::{Cluster, Precautions, Producer, Publisher};
+use outboxd_decoder::System;
+use outboxd_publisher::{Cluster, Producer};
 use tokio::time::{sleep, timeout};
-use tokio_util::task::AbortOnDropHandle;
 
-use crate::backfill::Backfill;
-use crate::exactly_once::{ExactlyOnce, kafka_name, report_lost_events};
+use super::{Memory, Session};
+use crate::exactly_once::{kafka_name, report_lost_events};
 use crate::guard::{self, Fingerprint};
 use crate::keeper::Keeper;
 use crate::metrics::Role;
-use crate::pipeline::{End, Parts, Pipeline};
 use crate::slot::{self, Slot};
-use crate::{Deployment, Error, Feed, Outboxes, Relay, Result, housekeeping, parking, setup};
+use crate::{Deployment, Error, Outboxes, Relay, Result, setup};
 
 const STANDBY_POLL: Duration = Duration::from_millis(250);
 /// For steps that take moments, unless the link to Postgres has died.
 const STEP_TIMEOUT: Duration = Duration::from_secs(20);
-const SALVAGE_TIMEOUT: Duration = Duration::from_secs(3);
 const OBJECT_IN_USE: &str = "55006";
-
-/// What one session passes to the next.
-#[derive(Default)]
-pub(crate) struct Memory {
-    /// A session has led or stood by, so the configuration has worked.
-    pub(crate) has_worked: bool,
-    precautions: Precautions,
-    /// The term whose position in Kafka proved not to belong to this log.
-    distrusted_term: Option<i64>,
-    /// The timeline and position that the last session's events reached.
-    sent: Option<(u32, Lsn)>,
-}
-
-/// A session that holds the slot and the lease.
-pub(crate) struct Session {
-    deployment: Deployment,
-    keeper_pid: i32,
-    outboxes: Outboxes,
-    producer: Producer,
-    stream: Stream,
-    system: System,
-    state: State,
-    lease: Lease,
-}
 
 impl Session {
     /// Stands by until the slot is free, and takes it. `None` if another process was quicker.
@@ -123,86 +96,6 @@ impl Session {
             }))
         })
         .await
-    }
-
-    /// Publishes until the relay is told to stop, or has to start afresh.
-    pub(crate) async fn lead(self, relay: &Relay, cluster: &Cluster, memory: &mut Memory) -> Result<()> {
-        let Self { deployment, keeper_pid, outboxes, producer, stream, system, state, lease } = self;
-        let (exactly_once, committed) = match relay.config.delivery {
-            Delivery::AtLeastOnce => (None, None),
-            Delivery::ExactlyOnce => {
-                let (step, committed) =
-                    ExactlyOnce::begin(cluster, &producer, &deployment, (&state, &lease, &system)).await?;
-                (Some(step), committed.filter(|committed| Some(committed.term) != memory.distrusted_term))
-            }
-        };
-        let mut start = state.progress;
-        start.parked = committed.as_ref().map_or(start.parked, |committed| committed.parked_through);
-        let lot = parking::store::load(&deployment.sql, &deployment.name, start.parked).await?;
-
-        let fingerprint = Fingerprint::stored(&state)?;
-        let (for_feed, for_chores) = tokio::try_join!(deployment.duplicate(), deployment.duplicate())?;
-        let chores = housekeeping::prepare(for_chores, &state.slot, system.clone()).await;
-        let mut feed =
-            Feed::new(stream, system.history, start.position, for_feed.sql, &outboxes, fingerprint.clone())?
-                .guarded(&deployment, &state.publication);
-        let mut backfill = Backfill::new(&deployment, &outboxes, start.backfill..state.backfill_total);
-        relay.metrics.backfill_total.set(state.backfill_total as i64);
-        let timeline = lease.timeline;
-        let watched = (state.publication, fingerprint);
-        let keeper =
-            Keeper::new((deployment, keeper_pid), lease, outboxes.clone(), watched, relay.metrics.clone());
-        let publisher = Publisher::new(producer, std::mem::take(&mut memory.precautions));
-        let is_exactly_once = exactly_once.is_some();
-        let parts =
-            Parts { outboxes, publisher, exactly_once, keeper, feedback: feed.feedback(), start, lot };
-        let mut pipeline = Pipeline::new(relay, parts);
-
-        if let Some(committed) = committed {
-            let term = committed.term;
-            if !pipeline.catch_up(committed, &mut backfill, &mut feed).await? {
-                memory.distrusted_term = Some(term);
-                return Err(Error::Transient(
-                    "Kafka holds events that this database's log does not, as after a restore; resuming from the checkpoint".into(),
-                ));
-            }
-        }
-        relay.metrics.set_role(Role::Leader);
-        memory.has_worked = true;
-        let _chores = AbortOnDropHandle::new(tokio::spawn(chores));
-
-        let publish = async {
-            if is_exactly_once {
-                // This term's notes count only once it has stored a checkpoint.
-                pipeline.settle().await?;
-            }
-            let mut end = End::Exhausted;
-            if start.backfill < state.backfill_total {
-                tracing::info!(done = start.backfill, total = state.backfill_total, "backfilling");
-                end = pipeline.run(&mut backfill).await?;
-            }
-            drop(backfill);
-            if end == End::Exhausted {
-                tracing::info!(slot = state.slot, position = %start.position.lsn, "streaming");
-                end = pipeline.run(&mut feed).await?;
-            }
-            pipeline.settle().await?;
-            if end == End::NextPublication {
-                pipeline.switch_publication().await?;
-                tracing::info!("moved to the relay's own publication");
-            }
-            Ok(())
-        };
-        let outcome: Result<()> = publish.await;
-        if outcome.is_err() {
-            // The first failure is the one to report.
-            let _ = timeout(SALVAGE_TIMEOUT, pipeline.salvage()).await;
-        }
-        memory.sent = pipeline.last_event().map(|event| (timeline, event.commit_lsn)).or(memory.sent);
-        memory.precautions = std::mem::take(pipeline.publisher().precautions());
-        drop(pipeline);
-        feed.close().await;
-        outcome
     }
 }
 
