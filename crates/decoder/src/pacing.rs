@@ -13,7 +13,7 @@ use tokio::time::Instant;
 
 /// A transaction sent this long after its commit is part of a backlog.
 const BEHIND_MICROS: i64 = 100_000;
-const TRAIL_MICROS: i64 = 8000;
+const TRAIL_MICROS: i64 = 16_000;
 const LOOPBACK_WINDOW: usize = 128 << 10;
 /// Over a longer round trip, a fixed window would cap the rate.
 const NEARBY: Duration = Duration::from_millis(1);
