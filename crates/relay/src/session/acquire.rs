@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use outboxd_checkpoint::{Lease, State, migrations};
 use outboxd_config::Delivery;
-use outboxd_decoder::System;
+use outboxd_decoder::{Stream, System};
 use outboxd_publisher::{Cluster, Producer};
 use tokio::time::{sleep, timeout};
 
@@ -75,7 +75,7 @@ impl Session {
                 timeline: system.history.current(),
             };
             let Some(claimed) = lease.claim(&deployment.sql, walsender, &process_name()).await? else {
-                return Ok(None);
+                return Err(why_it_ended(stream).await);
             };
             // Only now can nobody else move the slot.
             slot::ensure_continuous(
@@ -119,6 +119,15 @@ async fn stand_by(relay: &Relay, deployment: &Deployment, slot: &str, memory: &m
         sleep(STANDBY_POLL).await;
     }
     Ok(())
+}
+
+/// A walsender that fails on the first change has let go of the slot before we could claim the state.
+async fn why_it_ended(mut stream: Stream) -> Error {
+    loop {
+        if let Err(error) = stream.fill().await.and_then(|()| stream.poll_change().map(drop)) {
+            return error.into();
+        }
+    }
 }
 
 async fn prepare_tables(deployment: &Deployment, state: &State) -> Result<Outboxes> {
