@@ -63,8 +63,13 @@ impl Client {
     fn expect_of(&self, conninfo: &str, expected: Expect) {
         let uses_tls = "SELECT ssl FROM pg_stat_ssl WHERE pid = pg_backend_pid()";
         let mut psql = self.postgres.program("psql");
-        let psql = psql.env_clear().envs(self.env.clone()).args(["-XAtw", "-c", uses_tls, conninfo]).output();
-        let psql = psql.unwrap();
+        psql.env_clear().envs(self.env.clone());
+        if self.postgres.major_version() < 15 {
+            // Its libpq ignores HOME.
+            psql.env("PGPASSFILE", self.home.path().join(".pgpass"));
+            psql.env("PGSSLROOTCERT", self.home.path().join(".postgresql/root.crt"));
+        }
+        let psql = psql.args(["-XAtw", "-c", uses_tls, conninfo]).output().unwrap();
         let wanted = match expected {
             Plain => "f\n",
             Tls => "t\n",
