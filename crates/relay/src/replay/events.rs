@@ -36,7 +36,7 @@ impl Events {
     }
 
     pub(crate) async fn fill(&mut self) -> Result<bool> {
-        // The source may never be pending, and the status timer shares this thread.
+        // The source may never be pending, and the caller may be waiting for a signal beside us.
         tokio::task::yield_now().await;
         match self {
             Self::Log(log) => log.fill().await,
