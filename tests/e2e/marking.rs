@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use outboxd_tests::{Fixture, Kafka, Postgres, eventually, throughout};
+use outboxd_tests::{Config, Fixture, Kafka, Postgres, eventually, throughout};
 
 pub(crate) const MARK: &str = r#"pending = "published_at IS NULL"
     order_by = "created_at"
@@ -243,6 +243,91 @@ fn an_owed_mark_never_matches_on_part_of_its_key() {
     f.db.wait_until("EXISTS (SELECT FROM outboxd.unmarked)");
     relay.stop();
     f.db.execute("DROP TRIGGER refuse ON events; ALTER TABLE events RENAME n TO number");
-    config("number").start().wait_for_log("still cannot mark");
+    let mut relay = config("number").start();
+    relay.wait_for_log("delivered but stay unmarked");
+    f.db.wait_until(NONE_OWED);
     assert_eq!(f.db.count("events"), 2);
+}
+
+#[test]
+fn an_owed_mark_outlasts_a_marker_column_that_is_missing_for_a_while() {
+    let f = Fixture::new();
+    let mut relay = f.config().outbox(MARK).start();
+    f.db.execute("ALTER TABLE outbox RENAME published_at TO sent_at");
+    f.insert("k", "{}");
+    relay.wait_for_log("still cannot mark");
+    f.db.execute("ALTER TABLE outbox RENAME sent_at TO published_at");
+    f.db.wait_until(&format!("{ALL_MARKED} AND {NONE_OWED}"));
+}
+
+/// A table whose rows move when they are marked.
+fn partitioned_by_marker() -> (Fixture, Config) {
+    let f = Fixture::empty();
+    f.db.execute(
+        "CREATE TABLE outbox (id int, payload text, sent bool NOT NULL DEFAULT false) PARTITION BY LIST (sent);
+         CREATE TABLE waiting PARTITION OF outbox FOR VALUES IN (false);
+         CREATE TABLE done PARTITION OF outbox FOR VALUES IN (true)",
+    );
+    let config = f.config().outbox(&format!(
+        r#"topic = "{}"
+           key = "k"
+           pending = "NOT sent"
+           after_publish = {{ set = "sent = true" }}"#,
+        f.events()
+    ));
+    (f, config)
+}
+
+/// The second wait is for what marking has written to the log.
+fn sent_ids(f: &Fixture) -> Vec<String> {
+    f.wait_until_confirmed();
+    f.wait_until_confirmed();
+    f.records(0).iter().map(|record| record.header("id").unwrap().to_owned()).collect()
+}
+
+#[test]
+fn moved_rows_are_not_sent_again_after_a_rename() {
+    for is_recovered in [false, true] {
+        let (f, config) = partitioned_by_marker();
+        config.start().stop();
+        // Another pipeline's moves are sure to lie past this one's position.
+        let other = config.clone().set("name", format!("{}_other", f.name));
+        let mut other = other.outbox(&format!("topic = '{}'", f.topic("other"))).start();
+        f.db.execute("INSERT INTO outbox VALUES (1), (2)");
+        f.db.wait_until("NOT EXISTS (TABLE waiting)");
+        other.stop();
+
+        f.db.execute("ALTER TABLE outbox RENAME TO events");
+        let renamed = config.clone().outbox("table = 'events'");
+        if is_recovered {
+            config.run(&["run"]).exited(3);
+            renamed.run(&["recover", "--yes"]).success();
+        }
+        let _relay = renamed.start();
+        assert_eq!(sent_ids(&f), ["1", "2"]);
+    }
+}
+
+#[test]
+fn moves_that_an_older_relay_announced_by_name_are_not_sent_again() {
+    let (f, config) = partitioned_by_marker();
+    config.start().stop();
+    f.db.execute("INSERT INTO outbox VALUES (1)");
+    f.db.execute("SELECT pg_logical_emit_message(true, 'outboxd:marking', 'public.outbox'); UPDATE outbox SET sent = true");
+    let _relay = config.start();
+    assert_eq!(sent_ids(&f), ["1"]);
+}
+
+#[test]
+fn an_event_that_a_trigger_adds_after_a_move_is_sent() {
+    let (f, config) = partitioned_by_marker();
+    f.db.execute(
+        "CREATE FUNCTION follow_up() RETURNS trigger LANGUAGE plpgsql AS
+             'BEGIN INSERT INTO public.outbox VALUES (2); RETURN NULL; END';
+         CREATE TRIGGER follow_up AFTER INSERT ON done FOR EACH ROW WHEN (NEW.id = 1) EXECUTE FUNCTION follow_up()",
+    );
+    let _relay = config.start();
+    f.db.execute("INSERT INTO outbox VALUES (1)");
+    f.db.wait_until("(SELECT count(*) FROM done) = 2");
+    assert_eq!(sent_ids(&f), ["1", "2"]);
 }

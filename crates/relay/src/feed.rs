@@ -89,7 +89,7 @@ impl Source for Feed {
                 (known.shape.as_ref().and_then(Option::as_ref).filter(is_event), tuple, origin)
             }
             Some(Change::Message { prefix, content, origin }) if prefix == moves::NOTICE.as_bytes() => {
-                self.moving = Some((origin.commit_lsn, content.to_vec()));
+                self.moving = Some((origin.commit_lsn, self.resolver.moving(content)));
                 return Ok(Some(Item::Nothing));
             }
             Some(Change::Message { prefix, content, origin }) if is_new(&origin) => {

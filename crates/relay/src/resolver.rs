@@ -10,6 +10,7 @@ use outboxd_router::Column;
 
 use crate::catalog::{self, Table};
 use crate::guard::{self, Fingerprint};
+use crate::marking::moves;
 use crate::{Deployment, Error, Outbox, Outboxes, Result, Shape, window};
 
 pub(crate) struct Resolver {
@@ -69,14 +70,22 @@ impl Resolver {
         }
     }
 
+    /// The present name of the outbox whose moved rows follow a notice of marking's.
+    pub(crate) fn moving(&self, notice: &[u8]) -> Vec<u8> {
+        let holder = moves::table_of(notice).and_then(|oid| self.holder(oid));
+        holder.map_or(notice, |(outbox, _)| outbox.name.as_bytes()).to_vec()
+    }
+
+    /// The outbox whose table or partition this is, or once was.
+    fn holder(&self, oid: u32) -> Option<(&Outbox, &Table)> {
+        let was_part = |name| self.fingerprint.tables.get(name).is_some_and(|known| known.includes(oid));
+        self.outboxes.tables().find(|(_, table)| table.oid == oid || was_part(&table.name))
+    }
+
     /// An adopted publication may send partitions under their own names, and other tables too. The flag is
     /// false for a table that only looks like a former partition.
     async fn owner(&self, relation: &Relation, row: &Origin) -> Result<Option<((&Outbox, &Table), bool)>> {
-        let by_oid = |oid: u32| {
-            let was_part = |name| self.fingerprint.tables.get(name).is_some_and(|known| known.includes(oid));
-            let found = self.outboxes.tables().find(|(_, table)| table.oid == oid || was_part(&table.name));
-            found.map(|owner| (owner, true))
-        };
+        let by_oid = |oid| self.holder(oid).map(|owner| (owner, true));
         if let Some(owner) = by_oid(relation.oid) {
             return Ok(Some(owner));
         }

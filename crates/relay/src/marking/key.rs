@@ -38,8 +38,26 @@ impl RowKey {
 /// Whether `after_publish` sets this column.
 pub(super) fn assigns(outbox: &Outbox, column: &str) -> bool {
     let AfterPublish::Set(assignments) = &outbox.after_publish else { return false };
-    assignments.split(',').any(|assignment| {
-        let target = assignment.split('=').next().unwrap_or_default();
-        target.trim_matches(|c: char| c.is_whitespace() || "()\"".contains(c)).eq_ignore_ascii_case(column)
+    targets(assignments).any(|target| target.eq_ignore_ascii_case(column))
+}
+
+/// What stands before each `=`, alone or in a list. Other commas part a function's arguments.
+fn targets(assignments: &str) -> impl Iterator<Item = &str> {
+    let mut in_list = false;
+    assignments.split(',').filter_map(move |piece| {
+        let assigned = piece.split_once('=').map(|(target, _)| target);
+        in_list = assigned.is_none() && (in_list || piece.trim_start().starts_with('('));
+        let target = assigned.or(in_list.then_some(piece))?;
+        Some(target.trim_matches(|c: char| c.is_whitespace() || "()\"".contains(c)))
     })
+}
+
+#[cfg(test)]
+mod tests {
+    #[test]
+    fn a_column_that_is_only_read_is_no_target() {
+        let targets = |assignments| super::targets(assignments).collect::<Vec<_>>();
+        assert_eq!(targets(r#"sent_at = greatest(now(), created_at), "By" = 'relay'"#), ["sent_at", "By"]);
+        assert_eq!(targets("(a, b, c) = (1, d, e)"), ["a", "b", "c"]);
+    }
 }

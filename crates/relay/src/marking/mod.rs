@@ -132,6 +132,12 @@ impl<'a> Marker<'a> {
         Ok(self.run(sql, &query, rows).await?.and_then(|found| indexes(&found)))
     }
 
+    /// Whether a key column has been renamed or dropped. Our `table` may be older than that change.
+    async fn has_lost_its_key(&self, sql: &Client) -> Result<bool> {
+        let now = Table::find(sql, &self.table.name).await?;
+        Ok(now.is_some_and(|now| self.columns.iter().any(|name| now.column(name).is_none())))
+    }
+
     /// Skips locked rows rather than wait while holding others. `NO KEY` passes foreign-key locks.
     fn statement(&self) -> String {
         let name = &self.table.name;
@@ -141,13 +147,16 @@ impl<'a> Marker<'a> {
             }
             _ => ("UPDATE", format!("DELETE FROM {name} USING")),
         };
-        let notice = if self.moves_rows { moves::notice(self.table) } else { "true".to_owned() };
+        let [opening, closing] = match self.moves_rows {
+            true => [moves::opening(self.table), moves::closing("changed")],
+            false => ["true", "true"].map(str::to_owned),
+        };
         format!(
             "WITH {}, locked AS (
                 SELECT t.tableoid AS outboxd_table, t.ctid AS outboxd_row, outboxd_n FROM {}
-                WHERE {notice} FOR {lock} OF t SKIP LOCKED),
+                WHERE {opening} FOR {lock} OF t SKIP LOCKED),
              changed AS ({change} locked WHERE {name}.ctid = outboxd_row AND {name}.tableoid = outboxd_table RETURNING outboxd_n)
-             SELECT outboxd_n FROM wanted EXCEPT SELECT outboxd_n FROM changed",
+             SELECT outboxd_n FROM wanted WHERE {closing} EXCEPT SELECT outboxd_n FROM changed",
             self.wanted(),
             self.joined(),
         )

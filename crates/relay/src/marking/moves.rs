@@ -1,15 +1,15 @@
 //! Where a table is partitioned by its marker, marking moves the row, and the log shows that as an
-//! insert. So such a statement first writes a notice to the log, and the feed skips what follows it.
+//! insert. So such a statement writes a notice to the log before its moves and another after them, and
+//! the feed skips the table's rows in between.
 
 use outboxd_config::Outbox;
-use outboxd_connect::quote_literal;
 use tokio_postgres::Client;
 
 use super::key::assigns;
 use crate::Result;
 use crate::catalog::Table;
 
-/// The notice's prefix. Its content is the outbox's name.
+/// The prefix of both notices. The first holds the table's OID or, from an older relay, its name.
 pub(crate) const NOTICE: &str = "outboxd:marking";
 
 /// Whether marking changes a column that the table, or one of its partitions, is partitioned by.
@@ -26,10 +26,20 @@ pub(crate) async fn moves_rows(sql: &Client, table: &Table, outbox: &Outbox) -> 
     Ok(columns.iter().any(|column| assigns(outbox, column)))
 }
 
-/// A condition that always holds, and writes the notice once, before any row passes it.
-pub(super) fn notice(table: &Table) -> String {
+/// A condition that always holds, and writes the first notice once, before any row passes it.
+pub(super) fn opening(table: &Table) -> String {
+    format!("(SELECT pg_logical_emit_message(true, '{NOTICE}', '{}'::text)) IS NOT NULL", table.oid)
+}
+
+/// Likewise for the second, once all of `changed` have moved. `AFTER` triggers fire later, so what they
+/// insert counts as events.
+pub(super) fn closing(changed: &str) -> String {
     format!(
-        "(SELECT pg_logical_emit_message(true, '{NOTICE}', {}::text)) IS NOT NULL",
-        quote_literal(&table.name)
+        "(SELECT pg_logical_emit_message(true, '{NOTICE}', 'moved ' || count(*)) FROM {changed}) IS NOT NULL"
     )
+}
+
+/// The table whose moves follow a notice, if it gives an OID.
+pub(crate) fn table_of(notice: &[u8]) -> Option<u32> {
+    str::from_utf8(notice).ok()?.parse().ok()
 }

@@ -1,10 +1,12 @@
 //! Marks that could not be made at once, kept in `outboxd.unmarked` until they can.
 
+use std::collections::HashSet;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use outboxd_connect::describe;
 use tokio_postgres::Client;
+use tokio_postgres::error::SqlState;
 use tokio_postgres::types::Type;
 
 use super::{BATCH, Mark, Marker};
@@ -31,6 +33,7 @@ pub(crate) async fn record(sql: &Client, pipeline: &str, marks: &[&Mark]) -> Res
 
 struct Owed {
     seq: i64,
+    ctid: String,
     outbox: String,
     columns: Vec<String>,
     values: Vec<u8>,
@@ -41,24 +44,23 @@ struct Owed {
 /// Tries the marks that are due, or with `all` every one.
 pub(crate) async fn retry(sql: &Client, pipeline: &str, outboxes: &Outboxes, all: bool) -> Result<()> {
     let deadline = Instant::now() + ROUND;
-    let due = "SELECT seq, outbox, key_columns, key_values, coalesce(pg_visible_in_snapshot(xid, pg_current_snapshot()), true)
+    let due = "SELECT seq, ctid::text, outbox, key_columns, key_values,
+            coalesce(pg_visible_in_snapshot(xid, pg_current_snapshot()), true)
         FROM outboxd.unmarked WHERE pipeline = $1 AND (due_at <= now() OR $2) ORDER BY due_at LIMIT $3";
     let limit = 4 * BATCH as i64;
     let mut owed = Vec::new();
     for row in
         sql.query_typed(due, &[(&pipeline, Type::TEXT), (&all, Type::BOOL), (&limit, Type::INT8)]).await?
     {
-        let (seq, outbox, columns) = (row.try_get(0)?, row.try_get(1)?, row.try_get(2)?);
-        owed.push(Owed { seq, outbox, columns, values: row.try_get(3)?, visible: row.try_get(4)? });
-    }
-    if owed.is_empty() {
-        return Ok(());
+        let (seq, ctid, outbox, columns) =
+            (row.try_get(0)?, row.try_get(1)?, row.try_get(2)?, row.try_get(3)?);
+        owed.push(Owed { seq, ctid, outbox, columns, values: row.try_get(4)?, visible: row.try_get(5)? });
     }
     owed.sort_by(|a, b| (&a.outbox, &a.columns).cmp(&(&b.outbox, &b.columns)));
     let groups = owed.chunk_by(|a, b| (&a.outbox, &a.columns) == (&b.outbox, &b.columns));
     let mut batches: Vec<_> = groups.flat_map(|group| group.chunks(BATCH)).collect();
 
-    let (mut tried, mut failed, mut last_error) = (Vec::new(), Vec::new(), None);
+    let (mut tried, mut failed, mut last_error) = (Vec::new(), HashSet::new(), None);
     while let Some(batch) = batches.pop() {
         match attempt(sql, outboxes, batch).await? {
             Ok(still_owed) => failed.extend(still_owed),
@@ -68,11 +70,11 @@ pub(crate) async fn retry(sql: &Client, pipeline: &str, outboxes: &Outboxes, all
                 continue;
             }
             Err(error) => {
-                failed.push(batch[0].seq);
+                failed.insert(batch[0].seq);
                 last_error = Some(error);
             }
         }
-        tried.extend(batch.iter().map(|owed| owed.seq));
+        tried.extend(batch);
         if Instant::now() > deadline {
             break;
         }
@@ -80,11 +82,22 @@ pub(crate) async fn retry(sql: &Client, pipeline: &str, outboxes: &Outboxes, all
     if let Some(error) = last_error {
         tracing::warn!(rows = failed.len(), error = describe(&error), "still cannot mark rows, will retry");
     }
-    let settle = "WITH later AS (
-            UPDATE outboxd.unmarked SET attempts = attempts + 1, due_at = now() + least(2 ^ least(attempts, 9), 60) * interval '0.25 s'
-            WHERE pipeline = $1 AND seq = ANY ($3))
-        DELETE FROM outboxd.unmarked WHERE pipeline = $1 AND seq = ANY ($2) AND seq <> ALL ($3)";
-    sql.execute(settle, &[&pipeline, &tried, &failed]).await?;
+    let (later, done): (Vec<_>, Vec<_>) =
+        tried.into_iter().partition(|owed: &&Owed| failed.contains(&owed.seq));
+    let postpone = "UPDATE outboxd.unmarked
+        SET attempts = attempts + 1, due_at = now() + least(2 ^ least(attempts, 9), 60) * interval '0.25 s'";
+    change(sql, postpone, &later).await?;
+    change(sql, "DELETE FROM outboxd.unmarked", &done).await
+}
+
+/// Goes by `ctid`, and `+ 0` leaves the planner no index: until it has statistics, it would read every
+/// entry of the pipeline through the wrong one. `seq` guards against a `ctid` that has been reused.
+async fn change(sql: &Client, statement: &str, entries: &[&Owed]) -> Result<()> {
+    if !entries.is_empty() {
+        let (ctids, seqs): (Vec<_>, Vec<_>) = entries.iter().map(|owed| (&owed.ctid, owed.seq)).unzip();
+        let statement = format!("{statement} WHERE ctid = ANY ($1::tid[]) AND seq + 0 = ANY ($2)");
+        sql.execute_typed(&statement, &[(&ctids, Type::TEXT_ARRAY), (&seqs, Type::INT8_ARRAY)]).await?;
+    }
     Ok(())
 }
 
@@ -96,6 +109,19 @@ async fn attempt(sql: &Client, outboxes: &Outboxes, batch: &[Owed]) -> super::At
     let rows: Vec<_> = batch.iter().map(|owed| &*owed.values).collect();
     let missed: Vec<_> = match marker.mark(sql, &rows).await? {
         Ok(missed) => missed.into_iter().map(|index| &batch[index]).collect(),
+        // No later attempt could tell which rows were meant.
+        Err(error)
+            if error.code() == Some(&SqlState::UNDEFINED_COLUMN) && marker.has_lost_its_key(sql).await? =>
+        {
+            tracing::warn!(
+                table = batch[0].outbox,
+                rows = batch.len(),
+                error = describe(&error),
+                "these rows are delivered but stay unmarked, since a column that identified them has been renamed \
+                 or dropped; mark them by hand"
+            );
+            return Ok(Ok(Vec::new()));
+        }
         Err(error) => return Ok(Err(error)),
     };
     let rows: Vec<_> = missed.iter().map(|owed| &*owed.values).collect();
