@@ -18,6 +18,7 @@ mod marking;
 mod messages;
 mod monitoring;
 mod narrowing;
+mod old_slots;
 mod outages;
 mod packaging;
 mod parking;

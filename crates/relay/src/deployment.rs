@@ -1,11 +1,12 @@
 use std::sync::Arc;
 
-use outboxd_checkpoint::{State, migrations};
+use outboxd_checkpoint::{Position, State, migrations};
 use outboxd_config::Config;
 use outboxd_connect::Sql;
-use outboxd_decoder::Connection;
+use outboxd_decoder::{Connection, System};
 
-use crate::{Error, Result};
+use crate::guard::Fingerprint;
+use crate::{Error, Feed, Outboxes, Result, slot};
 
 const LONGEST_NAME: usize = 50;
 
@@ -41,6 +42,27 @@ impl Deployment {
         Ok(Connection::open(self.sql.server(), &self.application_name()).await?)
     }
 
+    /// The cluster, its timelines and the end of its log.
+    pub(crate) async fn system(&self) -> Result<System> {
+        Ok(self.replication().await?.system().clone())
+    }
+
+    /// The events of `slot` from `from` on, for any reader but the leader. A temporary slot has to be `connection`'s.
+    pub(crate) async fn read_log(
+        &self,
+        connection: Connection,
+        slot: &str,
+        publication: &str,
+        from: Position,
+        outboxes: &Outboxes,
+        fingerprint: Fingerprint,
+    ) -> Result<Feed> {
+        slot::ensure_asynchronous(&self.sql, &self.application_name()).await?;
+        let (history, catalog) = (connection.system().history.clone(), self.duplicate().await?.sql);
+        let stream = connection.start(slot, publication, from.lsn).await?;
+        Feed::new(stream, history, from, catalog, outboxes, fingerprint)
+    }
+
     /// How the relay shows in `pg_stat_replication`.
     pub fn application_name(&self) -> String {
         format!("outboxd:{}", self.name)
@@ -63,9 +85,14 @@ impl Deployment {
         }
     }
 
+    /// `None` until the first start has completed.
+    pub(crate) async fn state_if_ready(&self) -> Result<Option<State>> {
+        Ok(self.state().await?.filter(|state| state.ready))
+    }
+
     /// The state of a pipeline that has completed its first start.
     pub async fn ready_state(&self) -> Result<State> {
-        self.state().await?.filter(|state| state.ready).ok_or_else(|| {
+        self.state_if_ready().await?.ok_or_else(|| {
             Error::Config(format!(
                 "pipeline {} is not set up in this database; `outboxd run` sets it up",
                 self.name

@@ -50,7 +50,7 @@ async fn watch(config: &Arc<Config>, metrics: &Metrics) -> Result<Infallible> {
 }
 
 async fn read(deployment: &Deployment) -> Result<Option<Reading>> {
-    let Some(state) = deployment.state().await?.filter(|state| state.ready) else { return Ok(None) };
+    let Some(state) = deployment.state_if_ready().await? else { return Ok(None) };
     Ok(Some(Reading {
         vitals: Vitals::read(deployment, &state).await?,
         window_is_open: match window::trailing_slot(deployment).await? {

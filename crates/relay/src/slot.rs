@@ -49,7 +49,7 @@ impl Slot {
 }
 
 /// Does nothing if there is no such slot, and fails if it is in use.
-pub async fn drop(sql: &Client, name: &str) -> Result<()> {
+pub(crate) async fn drop(sql: &Client, name: &str) -> Result<()> {
     let drop = "SELECT pg_drop_replication_slot(slot_name) FROM pg_replication_slots
         WHERE slot_name = $1 AND database = current_database()";
     sql.execute(drop, &[&name]).await?;
@@ -66,11 +66,17 @@ pub(crate) async fn make_failover(deployment: &Deployment, name: &str) -> Result
     Ok(())
 }
 
+/// The pipeline's slot, state and cluster, read in the order that [`ensure_continuous`] needs.
+pub(crate) async fn survey(deployment: &Deployment) -> Result<(Option<Slot>, State, System)> {
+    let slot = Slot::find(&deployment.sql, &deployment.ready_state().await?.slot).await?;
+    Ok((slot, deployment.ready_state().await?, deployment.system().await?))
+}
+
 /// Checks that streaming from the stored position misses nothing. Postgres checks none of this, and
 /// would skip ahead silently.
 ///
 /// Read `slot` first, then `state`, then `system`: a running leader only moves each of them forward.
-pub fn ensure_continuous(slot: Option<&Slot>, state: &State, system: &System) -> Result<(), Gap> {
+pub(crate) fn ensure_continuous(slot: Option<&Slot>, state: &State, system: &System) -> Result<(), Gap> {
     let (name, stored) = (&state.slot, state.progress.position.lsn);
     let gap = |reason: String| Err(Gap { reason, failover: false });
     if let Some(reason) = &state.gap {
@@ -112,7 +118,7 @@ pub fn ensure_continuous(slot: Option<&Slot>, state: &State, system: &System) ->
 }
 
 /// As a synchronous standby, the relay would make the application's commits wait for Kafka.
-pub async fn ensure_asynchronous(sql: &Client, application_name: &str) -> Result<()> {
+pub(crate) async fn ensure_asynchronous(sql: &Client, application_name: &str) -> Result<()> {
     let row = sql.query_typed_one("SELECT current_setting('synchronous_standby_names')", &[]).await?;
     let names: &str = row.try_get(0)?;
     let matches = |name: &str| name == "*" || name.eq_ignore_ascii_case(application_name);

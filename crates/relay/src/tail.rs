@@ -4,7 +4,6 @@ use std::ops::ControlFlow;
 use std::pin::pin;
 
 use futures_util::TryStreamExt;
-use outboxd_checkpoint::Position;
 use outboxd_connect::{quote_ident, quote_literal};
 use outboxd_decoder::Connection;
 use tokio_util::sync::CancellationToken;
@@ -13,7 +12,7 @@ use tokio_util::task::AbortOnDropHandle;
 use crate::backfill::{open_snapshot, pending_condition, values};
 use crate::guard::Fingerprint;
 use crate::setup::{self, checks, publication};
-use crate::{Deployment, Event, Feed, Item, Outboxes, Place, Result, Source};
+use crate::{Deployment, Error, Event, Item, Outboxes, Place, Result, Source};
 
 /// Shows each event that commits from now on, until `show` breaks or `stop` is cancelled. Before the
 /// pipeline's first start, the rows that it would publish come first.
@@ -24,7 +23,7 @@ pub async fn tail(
 ) -> Result<()> {
     checks::ensure_logical(&deployment.sql).await?;
     let outboxes = Outboxes::resolve(&deployment.sql, &deployment.config).await?;
-    let state = deployment.state().await?.filter(|state| state.ready);
+    let state = deployment.state_if_ready().await?;
     let with_pending = state.is_none() && deployment.config.postgres.slot.is_none();
     let name = state.map_or_else(|| setup::planned_publication(deployment).to_owned(), |it| it.publication);
 
@@ -59,10 +58,9 @@ async fn follow(
         return Ok(());
     }
 
-    let history = connection.system().history.clone();
-    let stream = connection.start(&slot.name, publication, slot.consistent_point).await?;
-    let (from, sql) = (Position::from(slot.consistent_point), deployment.duplicate().await?.sql);
-    let mut feed = Feed::new(stream, history, from, sql, outboxes, fingerprint)?;
+    let from = slot.consistent_point.into();
+    let mut feed =
+        deployment.read_log(connection, &slot.name, publication, from, outboxes, fingerprint).await?;
     let feedback = feed.feedback();
     tracing::info!("waiting for events");
     'log: while feed.fill().await? {
@@ -133,7 +131,7 @@ impl StandIn {
     async fn remove(self, deployment: &Deployment) -> Result<()> {
         let remove = async {
             deployment.sql.batch_execute("SELECT pg_advisory_unlock_all()").await?;
-            self.removal.await.map_err(|error| crate::Error::Failed(error.to_string()))?
+            self.removal.await.map_err(|error| Error::Failed(error.to_string()))?
         };
         remove.await.map_err(|error| error.context(format!("cannot drop publication {}", self.name)))
     }

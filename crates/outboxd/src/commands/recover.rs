@@ -74,7 +74,7 @@ fn describe(report: &Report) -> String {
         false => format!("Slot {slot} resumes at {position}."),
     });
     lines.push(format!(
-        "To publish: {from_tables} rows from the tables, of which some may be repeats, and {from_log} events that only the log had."
+        "To publish: {from_tables} rows from the tables, of which some may be repeats, and {from_log} events from the log."
     ));
     lines.extend(
         (*left_out > 0).then(|| format!("Left out: {left_out} rows that are parked or were dropped.")),

@@ -11,9 +11,8 @@
 mod source;
 mod stage;
 
-pub use source::Backfill;
-pub(crate) use stage::pending_condition;
-pub use stage::{Stage, open_snapshot, values};
+pub(crate) use source::Backfill;
+pub(crate) use stage::{Stage, open_snapshot, pending_condition, values};
 use tokio_postgres::Client;
 use tokio_postgres::types::Type;
 

@@ -14,7 +14,7 @@ use crate::error::damaged;
 use crate::{Deployment, Error, Event, Item, Outboxes, Place, Result, Shape, Source};
 
 /// The staged rows as a source of events. The next chunk is fetched while this one is sent.
-pub struct Backfill {
+pub(crate) struct Backfill {
     chunks: mpsc::Receiver<Result<Chunk>>,
     chunk: Option<Chunk>,
     /// The rows still to give.
@@ -32,7 +32,7 @@ struct Chunk {
 }
 
 impl Backfill {
-    pub fn new(deployment: &Deployment, outboxes: &Outboxes, rows: Range<u64>) -> Self {
+    pub(crate) fn new(deployment: &Deployment, outboxes: &Outboxes, rows: Range<u64>) -> Self {
         let (sender, chunks) = mpsc::channel(1);
         let (server, name, outboxes, wanted) =
             (deployment.sql.server().clone(), deployment.name.clone(), outboxes.clone(), rows.clone());

@@ -13,7 +13,7 @@ use crate::{Deployment, Outbox, Result, Shape};
 const CHUNK_BYTES: usize = 512 << 10;
 
 /// A connection that sees the database as of a slot's exported snapshot, until it is dropped.
-pub async fn open_snapshot(deployment: &Deployment, snapshot: &str) -> Result<Sql> {
+pub(crate) async fn open_snapshot(deployment: &Deployment, snapshot: &str) -> Result<Sql> {
     let reader = deployment.duplicate().await?.sql;
     let begin = format!(
         "BEGIN ISOLATION LEVEL REPEATABLE READ READ ONLY; SET TRANSACTION SNAPSHOT {}; SET LOCAL work_mem = '64MB'",
@@ -23,19 +23,18 @@ pub async fn open_snapshot(deployment: &Deployment, snapshot: &str) -> Result<Sq
     Ok(reader)
 }
 
-/// SQL for the rows that a first start publishes. Without `pending` the table was empty a moment ago,
-/// so any row is new.
+/// SQL for the rows that a first start publishes.
 pub(crate) async fn pending_condition(sql: &Client, outbox: &Outbox, publication: &str) -> Result<String> {
     Ok(format!("{} AND {}", crate::setup::pending(outbox), outbox.scope(sql, publication).await?))
 }
 
 /// A row of [`Outbox::rows`], as the log would give it.
-pub fn values(row: &SimpleQueryRow) -> Result<tuple::Tuple<'_>> {
+pub(crate) fn values(row: &SimpleQueryRow) -> Result<tuple::Tuple<'_>> {
     (0..row.len()).map(|index| Ok(row.try_get(index)?.map(str::as_bytes))).collect()
 }
 
 /// Appends rows to a pipeline's backfill. They count once [`Stage::finish`] has run and the transaction has committed.
-pub struct Stage<'a> {
+pub(crate) struct Stage<'a> {
     sql: &'a Client,
     pipeline: &'a str,
     shape: Option<Arc<Shape>>,
@@ -47,7 +46,7 @@ pub struct Stage<'a> {
 }
 
 impl<'a> Stage<'a> {
-    pub async fn begin(transaction: &'a Transaction<'_>, pipeline: &'a str) -> Result<Self> {
+    pub(crate) async fn begin(transaction: &'a Transaction<'_>, pipeline: &'a str) -> Result<Self> {
         let sql = transaction.client();
         let total = "SELECT backfill_total FROM outboxd.pipeline WHERE name = $1 FOR NO KEY UPDATE";
         let start = sql.query_one_scalar(total, &[&pipeline]).await?;
@@ -56,7 +55,7 @@ impl<'a> Stage<'a> {
     }
 
     /// Copies the outbox's rows that meet `condition`, in `order_by` order.
-    pub async fn copy(&mut self, reader: &Client, outbox: &Outbox, condition: &str) -> Result<()> {
+    pub(crate) async fn copy(&mut self, reader: &Client, outbox: &Outbox, condition: &str) -> Result<()> {
         let shape = outbox.current_shape()?;
         let mut rows = pin!(outbox.rows(reader, &outbox.query(condition)).await?);
         while let Some(row) = rows.try_next().await? {
@@ -65,7 +64,7 @@ impl<'a> Stage<'a> {
         Ok(())
     }
 
-    pub async fn push(&mut self, shape: &Arc<Shape>, row: &[Option<&[u8]>]) -> Result<()> {
+    pub(crate) async fn push(&mut self, shape: &Arc<Shape>, row: &[Option<&[u8]>]) -> Result<()> {
         if self.tuples.len() >= CHUNK_BYTES
             || !self.shape.as_ref().is_some_and(|current| Arc::ptr_eq(current, shape))
         {
@@ -78,7 +77,7 @@ impl<'a> Stage<'a> {
     }
 
     /// Returns how many rows were added.
-    pub async fn finish(mut self) -> Result<u64> {
+    pub(crate) async fn finish(mut self) -> Result<u64> {
         self.write_chunk().await?;
         let update = "UPDATE outboxd.pipeline SET backfill_total = $2 WHERE name = $1";
         self.sql.execute(update, &[&self.pipeline, &self.next_row]).await?;

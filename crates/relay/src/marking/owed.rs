@@ -31,6 +31,12 @@ pub(crate) async fn record(sql: &Client, pipeline: &str, marks: &[&Mark]) -> Res
     Ok(())
 }
 
+/// For recovery, after which the ids may be another cluster's. All of this one's that they could name have ended.
+pub(crate) async fn forget_transactions(sql: &Client, pipeline: &str) -> Result<()> {
+    sql.execute("UPDATE outboxd.unmarked SET xid = NULL WHERE pipeline = $1", &[&pipeline]).await?;
+    Ok(())
+}
+
 struct Owed {
     seq: i64,
     ctid: String,

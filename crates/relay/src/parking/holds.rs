@@ -16,19 +16,19 @@ pub struct Address {
 ///
 /// Only a hash is kept. A collision makes an event wait needlessly, and never lets one pass.
 #[derive(Debug, Default)]
-pub struct Holds {
+pub(crate) struct Holds {
     counts: HashMap<u64, u32>,
     hasher: RandomState,
 }
 
 impl Holds {
-    pub fn hold(&mut self, address: &Address) {
+    pub(crate) fn hold(&mut self, address: &Address) {
         if let Some(hash) = self.hash(address.topic.as_deref(), address.key.as_deref()) {
             *self.counts.entry(hash).or_default() += 1;
         }
     }
 
-    pub fn release(&mut self, address: &Address) {
+    pub(crate) fn release(&mut self, address: &Address) {
         let hash = self.hash(address.topic.as_deref(), address.key.as_deref());
         if let Some(Entry::Occupied(mut count)) = hash.map(|hash| self.counts.entry(hash)) {
             *count.get_mut() -= 1;
@@ -40,7 +40,7 @@ impl Holds {
 
     /// Whether an event for this topic and key has to wait.
     #[inline]
-    pub fn blocks(&self, topic: Option<&str>, key: Option<&[u8]>) -> bool {
+    pub(crate) fn blocks(&self, topic: Option<&str>, key: Option<&[u8]>) -> bool {
         let held = |topic| self.hash(topic, key).is_some_and(|hash| self.counts.contains_key(&hash));
         !self.counts.is_empty() && (held(topic) || held(None))
     }

@@ -1,7 +1,7 @@
 //! Events that cannot be sent wait in `outboxd.parked`, and later events of their key wait behind them.
 //!
 //! Parking and releasing are stored with the checkpoint that covers them, so after a crash the table
-//! and the position agree. In memory there is only a count for each key: see [`Holds`].
+//! and the position agree. In memory there is only a count for each key: see `Holds`.
 
 mod copy;
 pub mod desk;
@@ -12,7 +12,8 @@ pub(crate) mod store;
 
 use std::sync::Arc;
 
-pub use holds::{Address, Holds};
+pub use holds::Address;
+pub(crate) use holds::Holds;
 pub(crate) use lot::{Lot, TopicHold};
 use outboxd_decoder::tuple;
 use outboxd_router::Column;

@@ -29,7 +29,7 @@ use crate::parking::{Lot, Obstacle, Parked, Pass, Verdict};
 use crate::{Error, Event, Item, Outboxes, Relay, Result, Source, Tracer, printable};
 
 /// Bounds the ledger while one partition is stalled and the others go on.
-const MAX_ENTRIES: usize = 32_768;
+pub(crate) const MAX_ENTRIES: usize = 32_768;
 /// Memory for effects that are not stored yet, and what each costs beyond its bytes.
 const MAX_WEIGHT: usize = 6 << 20;
 const EFFECT_COST: usize = 256;

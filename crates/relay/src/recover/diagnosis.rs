@@ -9,8 +9,7 @@ use tokio::time::sleep;
 use super::selection;
 use crate::guard::{Breach, Fingerprint};
 use crate::setup::{self, checks};
-use crate::slot::{self, Slot};
-use crate::{Deployment, Error, Feed, Gap, Item, Outboxes, Result, Source};
+use crate::{Deployment, Error, Gap, Item, Outboxes, Result, Source, slot};
 
 /// Longer than Postgres takes to free the slot of a frozen relay.
 const PATIENCE: Duration = Duration::from_secs(20);
@@ -32,9 +31,7 @@ impl Diagnosis {
         }
         let (deadline, mut is_locked) = (Instant::now() + PATIENCE, false);
         loop {
-            let slot = Slot::find(sql, &deployment.ready_state().await?.slot).await?;
-            let state = deployment.ready_state().await?;
-            let system = deployment.replication().await?.system().clone();
+            let (slot, state, system) = slot::survey(deployment).await?;
             let breach = Fingerprint::stored(&state)?.verify(sql, config, &state.publication).await?.err();
             // A recorded breach may have been undone since, as by dropping an unlogged partition.
             let guards_hold = breach.is_none() && state.gap.is_none();
@@ -81,13 +78,12 @@ async fn rehearse(deployment: &Deployment, state: &State) -> Result<()> {
     if !selection::backfill_is_whole(deployment, state).await? {
         return Err(Error::gap("rows of the backfill are missing from outboxd.backfill"));
     }
-    slot::ensure_asynchronous(&deployment.sql, &deployment.application_name()).await?;
-    let (outboxes, from) = (outboxes(deployment, state).await?, state.progress.position);
+    let (outboxes, fingerprint) = (outboxes(deployment, state).await?, Fingerprint::stored(state)?);
     let connection = deployment.replication().await?;
-    let System { history, flushed, .. } = connection.system().clone();
-    let stream = connection.start(&state.slot, &state.publication, from.lsn).await?;
-    let sql = deployment.duplicate().await?.sql;
-    let mut feed = Feed::new(stream, history, from, sql, &outboxes, Fingerprint::stored(state)?)?;
+    let (from, flushed) = (state.progress.position, connection.system().flushed);
+    let mut feed = deployment
+        .read_log(connection, &state.slot, &state.publication, from, &outboxes, fingerprint)
+        .await?;
     let read = async {
         while feed.fill().await? {
             while let Some(item) = feed.next().await? {

@@ -3,11 +3,13 @@
 use std::sync::Arc;
 
 use outboxd_checkpoint::{Position, State};
-use outboxd_decoder::{Lsn, System, tuple};
+use outboxd_decoder::tuple::{self, Tuple};
+use outboxd_decoder::{Lsn, System};
 use outboxd_router::Scratch;
 
 use super::Recovery;
 use super::identity::{self, Identity};
+use crate::error::damaged;
 use crate::guard::Fingerprint;
 use crate::slot::Slot;
 use crate::{Deployment, Error, Event, Feed, Item, Outboxes, Result, Shape, Source};
@@ -59,7 +61,7 @@ pub(super) struct Logged {
     pub(super) identity: Option<Identity>,
     /// A column that the mapping needs, and that the table lacked when the row was written.
     pub(super) lacks: Option<String>,
-    pub(super) tuple: Vec<u8>,
+    tuple: Vec<u8>,
 }
 
 pub(super) struct Log {
@@ -67,6 +69,8 @@ pub(super) struct Log {
     /// `None` once it has been read as far as it can be.
     until: Option<Lsn>,
     is_whole: bool,
+    /// No row so far has lacked a column that the mapping needs.
+    pub(super) fits_mapping: bool,
     /// From Postgres 18 on, a missing publication costs the rows but does not end the stream.
     outlasts_publication: bool,
     outboxes: Outboxes,
@@ -80,13 +84,15 @@ impl Log {
         // Another cluster's OIDs mean nothing here.
         let known =
             if system.id == state.system_id { known.fingerprint.clone() } else { Fingerprint::default() };
-        let stream =
-            deployment.replication().await?.start(&slot.name, &state.publication, slot.from.lsn).await?;
-        let sql = deployment.duplicate().await?.sql;
+        let connection = deployment.replication().await?;
+        let feed = deployment
+            .read_log(connection, &slot.name, &state.publication, slot.from, outboxes, known)
+            .await?;
         Ok(Self {
-            feed: Feed::new(stream, system.history.clone(), slot.from, sql, outboxes, known)?.lenient(),
+            feed: feed.lenient(),
             until: Some(until),
             is_whole: true,
+            fits_mapping: true,
             outlasts_publication: deployment.sql.version() >= 180000,
             outboxes: outboxes.clone(),
             scratch: Scratch::default(),
@@ -104,6 +110,7 @@ impl Log {
                 Ok(Some(Item::Event(event)))
                     if event.place.origin().is_some_and(|it| it.commit_lsn < until) =>
                 {
+                    self.fits_mapping &= event.row.len() == event.shape.columns.len();
                     let logged = Logged::new(event, &self.outboxes, &mut self.scratch);
                     bytes += logged.as_ref().map_or(0, |logged| logged.tuple.len());
                     batch.extend(logged);
@@ -130,6 +137,10 @@ impl Log {
 }
 
 impl Logged {
+    pub(super) fn values(&self) -> Result<Tuple<'_>> {
+        tuple::decode(&mut &self.tuple[..]).map_err(damaged)
+    }
+
     /// `None` if the mapping's filter leaves the row out.
     fn new(
         Event { shape, mut row, .. }: Event<'_>,

@@ -56,8 +56,6 @@ impl<'a> Merge<'a> {
         outboxes: &Outboxes,
     ) -> Result<Self> {
         let (sql, stage) = (transaction.client(), Stage::begin(transaction, pipeline).await?);
-        // These ids may be another cluster's. All of this one's that they could name have ended.
-        sql.execute("UPDATE outboxd.unmarked SET xid = NULL WHERE pipeline = $1", &[&pipeline]).await?;
         Ok(Self {
             sql,
             stage,
@@ -90,12 +88,10 @@ impl<'a> Merge<'a> {
         let ranks = self.ranks(&events).await?;
         for (event, rank) in events.into_iter().zip(ranks) {
             let table = self.tables.iter().position(|table| table.shape.outbox == event.shape.outbox);
-            match (table.zip(rank), event.lacks) {
+            match (table.zip(rank), &event.lacks) {
                 (Some((table, rank)), _) => self.take_rows(table, rank).await?,
                 (None, None) => {
-                    self.stage
-                        .push(&event.shape, &tuple::decode(&mut &event.tuple[..]).map_err(damaged)?)
-                        .await?;
+                    self.stage.push(&event.shape, &event.values()?).await?;
                     self.counts.from_log += 1;
                 }
                 (None, Some(column)) => {

@@ -3,17 +3,18 @@
 //! ```text
 //!  stored position                       new position
 //!        |------------- missed ---------------|------- the slot, as usual
-//!           rows in the tables, at the new position's snapshot
-//!           merged with what an old slot can still give
+//!           what an old slot can still give and, unless that is all,
+//!           the rows in the tables at the new position's snapshot
 //! ```
 //!
-//! The gap is recorded first. It is cleared in the one transaction that stages the events and stores the
-//! new position, and no readable slot is touched before that. So an interrupted recovery can start over.
+//! The gap is recorded first. One transaction stages the events and stores the new position. Before that
+//! commits, the gap stands and no readable slot is touched. So an interrupted recovery can start over.
 
 mod diagnosis;
 mod identity;
 mod log;
 mod merge;
+mod missed;
 mod publish;
 mod selection;
 
@@ -28,10 +29,10 @@ pub use publish::publish;
 use serde::Serialize;
 
 use self::diagnosis::Diagnosis;
-use self::log::{Log, OldSlot};
-use self::merge::Merge;
+use self::log::OldSlot;
 use self::selection::Selection;
 use crate::guard::Fingerprint;
+use crate::marking::owed;
 use crate::setup::tables::Known;
 use crate::setup::{self, checks, publication};
 use crate::slot::{self, Slot};
@@ -60,7 +61,7 @@ pub struct Report {
     pub position: Lsn,
     /// Rows staged from the tables. Some may have been sent before.
     pub from_tables: u64,
-    /// Events staged from an old slot: messages, and rows that are no longer in the tables as they were.
+    /// Events staged from an old slot: all if it holds all, or else those that the tables do not have.
     pub from_log: u64,
     /// Rows left out because they are parked or were dropped.
     pub left_out: u64,
@@ -111,32 +112,25 @@ impl Recovery {
         let position = start.consistent_point;
 
         let mut writer = deployment.duplicate().await?;
-        let transaction = writer.sql.transaction().await?;
+        let mut transaction = writer.sql.transaction().await?;
         transaction.batch_execute("SET LOCAL synchronous_commit = on").await?;
         known.store_names(transaction.client(), name).await?;
         self.selection.discard_broken_backfill(transaction.client(), name).await?;
-        let mut merge = Merge::begin(&transaction, name, outboxes).await?;
-        for (outbox, _) in outboxes.tables() {
-            let reader = crate::backfill::open_snapshot(deployment, &start.snapshot).await?;
-            let scope = outbox.scope(&reader, &state.publication).await?;
-            let condition = format!("{} AND {scope}", self.selection.condition(outbox, &fingerprint)?);
-            merge.add_table(outbox, reader, &condition, old_slot.is_some()).await?;
-        }
-        let mut log_is_whole = false;
-        if let Some(old_slot) = &old_slot {
-            let mut log = Log::open(&self, old_slot, position).await?;
-            while let Some(events) = log.next_batch().await? {
-                merge.add_logged(events, &old_slot.name).await?;
-            }
-            log_is_whole = log.close().await && old_slot.reaches_back;
-        }
-        let counts = merge.finish().await?;
+        owed::forget_transactions(transaction.client(), name).await?;
+        let (counts, log_is_whole) =
+            self.stage_missed(&mut transaction, old_slot.as_ref(), &start, &fingerprint).await?;
         setup::restart_at(&transaction, name, connection.system(), position, &fingerprint, sample).await?;
-        let window_continues = log_is_whole && self.guards_hold;
-        if !window_continues {
+        if log_is_whole && self.guards_hold {
+            transaction.commit().await?;
+        } else {
+            // The replay window has a hole, so it must go before the gap does. But until the commit, it may
+            // be all that holds some events.
+            let set_gap = "UPDATE outboxd.pipeline SET gap = $2 WHERE name = $1";
+            transaction.execute(set_gap, &[name, &self.gap.reason]).await?;
+            transaction.commit().await?;
             slot::drop(sql, &deployment.replay_slot()).await?;
+            sql.execute(set_gap, &[name, &None::<&str>]).await?;
         }
-        transaction.commit().await?;
         if !slot_created {
             skip_to(deployment, &slot, position).await;
         }

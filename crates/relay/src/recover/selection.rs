@@ -58,6 +58,12 @@ impl Selection {
         Ok(format!("{missed} AND ({only}\n)"))
     }
 
+    /// Whether every missed row was written after the stored position, to a table that the stream covered.
+    pub(super) fn is_only_recent(&self, outboxes: &Outboxes) -> bool {
+        self.backfill_is_whole
+            && outboxes.tables().all(|(_, table)| self.known.tables.contains_key(&table.name))
+    }
+
     pub(super) async fn count(&self, sql: &Client, outboxes: &Outboxes, now: &Fingerprint) -> Result<u64> {
         let mut total = 0;
         for (outbox, Table { name, .. }) in outboxes.tables() {

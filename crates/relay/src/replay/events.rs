@@ -114,11 +114,11 @@ impl Log {
                 from.lsn, copy.from
             )));
         }
-        let history = copy.connection.system().history.clone();
-        let (for_feed, sentinel) = tokio::try_join!(deployment.duplicate(), deployment.duplicate())?;
-        let stream = copy.connection.start(&copy.name, &state.publication, from.lsn).await?;
-        let feed = Feed::new(stream, history, from, for_feed.sql, outboxes, Fingerprint::stored(state)?)?;
-        Ok(Self { feed, limits, reached: from, confirmed: from.lsn, sentinel: sentinel.sql })
+        let (sentinel, fingerprint) = (deployment.duplicate().await?.sql, Fingerprint::stored(state)?);
+        let SlotCopy { name, connection, .. } = copy;
+        let feed =
+            deployment.read_log(connection, &name, &state.publication, from, outboxes, fingerprint).await?;
+        Ok(Self { feed, limits, reached: from, confirmed: from.lsn, sentinel })
     }
 
     #[inline]

@@ -156,7 +156,7 @@ async fn plan_log(deployment: &Deployment, span: &Span) -> Result<(Start, Kind)>
         Window::Open(reach) => reach,
         Window::Closed(why) => return Err(Error::Failed(format!("{why}. {TRY_THE_TABLE}"))),
     };
-    let system = deployment.replication().await?.system().clone();
+    let system = deployment.system().await?;
     let mut start = Start::at(reach.from.into());
     if let Some(from) = span.from {
         ensure_in_log(deployment, from, &system).await?;
@@ -232,7 +232,7 @@ async fn plan_table(deployment: &Deployment, span: &Span, outboxes: &Outboxes) -
     for outbox in outboxes.iter().filter(|outbox| outbox.table.is_none()) {
         tracing::warn!(outbox = &*outbox.name, "left out, since messages are in no table");
     }
-    let state = deployment.state().await?.filter(|state| state.ready);
+    let state = deployment.state_if_ready().await?;
     let (start, since) = match span.from.zip(state.as_ref()) {
         Some((from, state)) => rows_from(deployment, state, from).await?,
         None => (Start::default(), ALL_ROWS.to_owned()),
@@ -251,7 +251,7 @@ async fn plan_table(deployment: &Deployment, span: &Span, outboxes: &Outboxes) -
 
 async fn rows_from(deployment: &Deployment, state: &State, from: Bound) -> Result<(Start, String)> {
     let checkpoints = history::list(&deployment.sql, &deployment.name).await?;
-    let system = deployment.replication().await?.system().clone();
+    let system = deployment.system().await?;
     let start = Start::of(from, state, &checkpoints);
 
     // A position does not say which cluster it is from, and the state may have been in others.

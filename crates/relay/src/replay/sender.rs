@@ -11,14 +11,14 @@ use outboxd_publisher::{Cluster, Precautions, Producer, Publisher, Rejection, Un
 use outboxd_router::Record;
 use tokio::time::{Instant, sleep_until, timeout};
 
+use crate::pipeline::MAX_ENTRIES;
 use crate::{Deployment, Error, Result};
 
 /// Marks a record that was sent again. Its value is `replay` or `repair`.
 const HEADER: &str = "outboxd-replay";
 
-/// Bounds the ledger while one partition is stalled and the others go on.
-const MAX_ENTRIES: usize = 32_768;
-const TOPIC_GRACE: Duration = Duration::from_secs(10);
+/// A replay cannot park, so it waits at least this long for a topic, however short `parking.topic_grace` is.
+const SHORTEST_GRACE: Duration = Duration::from_secs(10);
 const LAST_CHANCE: Duration = Duration::from_secs(3);
 /// How far a limited rate may make up for lost time.
 const BURST: Duration = Duration::from_millis(20);
@@ -28,6 +28,7 @@ pub(crate) struct Sender<T> {
     publisher: Publisher,
     ledger: Ledger<T>,
     mark: &'static str,
+    topic_grace: Duration,
     /// The time for one record, and when the next is due.
     pace: Option<(Duration, Instant)>,
     failed: bool,
@@ -46,6 +47,7 @@ impl<T> Sender<T> {
             publisher: Publisher::new(producer, precautions),
             ledger: Ledger::new(Progress::default()),
             mark,
+            topic_grace: deployment.config.parking.topic_grace.max(SHORTEST_GRACE),
             pace: None,
             failed: false,
             safe: None,
@@ -60,7 +62,7 @@ impl<T> Sender<T> {
     pub(super) async fn may_be_compacted(&mut self, topic: &str) -> Result<bool> {
         let mut facts = self.publisher.producer().describe(topic).await?;
         if facts == Err(Unavailable::Missing) {
-            self.publisher.await_topic(topic, (Instant::now() + TOPIC_GRACE).into_std()).await?;
+            self.await_topic(topic).await?;
             facts = self.publisher.producer().describe(topic).await?;
         }
         Ok(facts.map_err(|why| Error::Failed(format!("topic {topic} {why}")))?.compacted != Some(false))
@@ -75,8 +77,7 @@ impl<T> Sender<T> {
         record.headers.push((HEADER, Some(self.mark.as_bytes())));
         let mut placed = self.publisher.place(&record).await?;
         if let Err(Rejection::Topic(..)) = placed {
-            Box::pin(self.publisher.await_topic(record.topic, (Instant::now() + TOPIC_GRACE).into_std()))
-                .await?;
+            Box::pin(self.await_topic(record.topic)).await?;
             placed = self.publisher.place(&record).await?;
         }
         match placed {
@@ -124,6 +125,10 @@ impl<T> Sender<T> {
     #[inline]
     fn is_full(&self) -> bool {
         !self.publisher.has_room() || self.ledger.len() >= MAX_ENTRIES
+    }
+
+    async fn await_topic(&mut self, topic: &str) -> Result<bool> {
+        Ok(self.publisher.await_topic(topic, std::time::Instant::now() + self.topic_grace).await?)
     }
 
     async fn wait_for_turn(&mut self) -> Result<()> {

@@ -40,8 +40,7 @@ use crate::replay::range::Range;
 use crate::replay::sender::Sender;
 use crate::replay::sent::Sent;
 use crate::replay::{Bound, Selection, Span, id_of};
-use crate::slot::{self, Slot};
-use crate::{Deployment, Error, Event, Gap, Item, Result, Scratch, printable};
+use crate::{Deployment, Error, Event, Gap, Item, Result, Scratch, printable, slot};
 
 const PROGRESS_INTERVAL: Duration = Duration::from_millis(100);
 
@@ -75,7 +74,7 @@ impl<'a> Audit<'a> {
         request: &'a Request,
         progress: Progress<'_>,
     ) -> Result<Self> {
-        let state = deployment.state().await?.filter(|state| state.ready);
+        let state = deployment.state_if_ready().await?;
         let gap = if state.is_some() { find_gap(deployment).await? } else { None };
         if let Some(gap) = gap.clone() {
             if !request.from_table {
@@ -239,9 +238,8 @@ async fn compare(
 }
 
 async fn find_gap(deployment: &Deployment) -> Result<Option<Gap>> {
-    let slot = Slot::find(&deployment.sql, &deployment.ready_state().await?.slot).await?;
-    let state = deployment.ready_state().await?;
-    Ok(slot::ensure_continuous(slot.as_ref(), &state, deployment.replication().await?.system()).err())
+    let (slot, state, system) = slot::survey(deployment).await?;
+    Ok(slot::ensure_continuous(slot.as_ref(), &state, &system).err())
 }
 
 /// Visits the pinned source's events, with their numbers, up to `last`.
