@@ -2,6 +2,7 @@
 
 use crate::{
     Column, Content, Id, Kind, MappingError, Template,
+    debezium::Converter,
     expression::Expression,
     step::Step,
     template::{Field, Filter, Part},
@@ -215,8 +216,8 @@ impl Compiler<'_> {
             Filter::EpochDays => (kind.can_hold_time(), Step::Epoch(time::DAY), Kind::Integer),
             Filter::EpochMillis => (kind.can_hold_time(), Step::Epoch(time::MILLISECOND), Kind::Integer),
             Filter::EpochMicros => (kind.can_hold_time(), Step::Epoch(1), Kind::Integer),
-            Filter::ConnectJson => (true, Step::ConnectJson(kind), Kind::Encoded),
-            Filter::ConnectText => (true, Step::ConnectText(kind), Kind::Text),
+            Filter::ConnectJson => (true, Step::Connect(Converter::Json, kind), Kind::Encoded),
+            Filter::ConnectText => (true, Step::Connect(Converter::Header, kind), Kind::Text),
             Filter::ConnectDecimal => (kind == Kind::Numeric, Step::ConnectDecimal, Kind::Encoded),
         };
         if !fits {

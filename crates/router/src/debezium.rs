@@ -8,8 +8,8 @@ use smallvec::SmallVec;
 
 use crate::{
     Kind, Problem, array,
+    encoding::{write_base64, write_boolean, write_quoted_base64},
     json::{self, Astral},
-    step::{write_base64, write_boolean, write_quoted_base64},
 };
 
 /// The greatest precision that a `numeric` column can declare.
@@ -17,52 +17,54 @@ const MAX_DIGITS: usize = 1000;
 const NOT_A_DECIMAL: Problem = "is not a finite number of at most 1000 digits";
 const NOT_A_FLOAT: Problem = "is not a floating-point number";
 
-/// A value as `JsonConverter` writes it.
-pub(crate) fn write_json(
-    kind: Kind,
-    value: &[u8],
-    spare: &mut Vec<u8>,
-    out: &mut Vec<u8>,
-) -> Result<(), Problem> {
-    match kind {
-        Kind::Encoded | Kind::Integer => out.extend_from_slice(value),
-        Kind::Boolean => write_boolean(value, out),
-        Kind::Float if value.last().is_some_and(u8::is_ascii_digit) => write_double(value, out)?,
-        Kind::Bytes => write_quoted_base64(value, out)?,
-        Kind::Numeric => write_unscaled(value, out)?,
-        Kind::Array(&kind) => {
-            array::write_json(value, spare, out, |value, out| write_json(kind, value, &mut Vec::new(), out))?;
-        }
-        _ => json::write_string(value, Astral::Escaped, out)?,
-    }
-    Ok(())
+/// The class of Kafka Connect whose output is wanted.
+#[derive(Debug, Clone, Copy, PartialEq)]
+pub(crate) enum Converter {
+    /// `JsonConverter`
+    Json,
+    /// `SimpleHeaderConverter`
+    Header,
 }
 
-/// A value as `SimpleHeaderConverter` writes it.
-pub(crate) fn write_text(
-    kind: Kind,
-    value: &[u8],
-    spare: &mut Vec<u8>,
-    out: &mut Vec<u8>,
-) -> Result<(), Problem> {
-    match kind {
-        Kind::Boolean => write_boolean(value, out),
-        Kind::Float => write_double(value, out)?,
-        Kind::Bytes => write_base64(value, out)?,
-        Kind::Numeric => write_big_decimal(json::ensure_utf8(value)?, out)?,
-        Kind::Array(Kind::Text | Kind::Json) => array::write_json(value, spare, out, |value, out| {
-            out.push(b'"');
-            for &byte in value {
-                out.extend(matches!(byte, b'"' | b'\\').then_some(b'\\').into_iter().chain([byte]));
+impl Converter {
+    pub(crate) fn write(
+        self,
+        kind: Kind,
+        value: &[u8],
+        spare: &mut Vec<u8>,
+        out: &mut Vec<u8>,
+    ) -> Result<(), Problem> {
+        use Converter::{Header, Json};
+        match (kind, self) {
+            (Kind::Boolean, _) => write_boolean(value, out),
+            // NaN and Infinity go as text.
+            (Kind::Float, _) if value.last().is_some_and(u8::is_ascii_digit) => write_double(value, out)?,
+            (Kind::Bytes, Json) => write_quoted_base64(value, out)?,
+            (Kind::Bytes, Header) => write_base64(value, out)?,
+            (Kind::Numeric, Json) => write_unscaled(value, out)?,
+            (Kind::Numeric, Header) => write_big_decimal(json::ensure_utf8(value)?, out)?,
+            (Kind::Array(Kind::Text | Kind::Json), Header) => {
+                array::write_json(value, spare, out, write_quoted)?
             }
-            out.push(b'"');
-            Ok(())
-        })?,
-        Kind::Array(&kind) => {
-            array::write_json(value, spare, out, |value, out| write_text(kind, value, &mut Vec::new(), out))?;
+            (Kind::Array(&kind), _) => {
+                array::write_json(value, spare, out, |value, out| {
+                    self.write(kind, value, &mut Vec::new(), out)
+                })?;
+            }
+            (Kind::Encoded | Kind::Integer, _) | (_, Header) => out.extend_from_slice(value),
+            (_, Json) => json::write_string(value, Astral::Escaped, out)?,
         }
-        _ => out.extend_from_slice(value),
+        Ok(())
     }
+}
+
+/// Unlike a JSON string, it leaves control characters as they are.
+fn write_quoted(value: &[u8], out: &mut Vec<u8>) -> Result<(), Problem> {
+    out.push(b'"');
+    for &byte in value {
+        out.extend(matches!(byte, b'"' | b'\\').then_some(b'\\').into_iter().chain([byte]));
+    }
+    out.push(b'"');
     Ok(())
 }
 
@@ -119,10 +121,6 @@ fn write_big_decimal(text: &str, out: &mut Vec<u8>) -> Result<(), Problem> {
 /// Java's `Double.toString`: always a decimal point, and an exponent outside 0.001 to 10,000,000.
 fn write_double(value: &[u8], out: &mut Vec<u8>) -> Result<(), Problem> {
     let number: f64 = json::ensure_utf8(value)?.parse().map_err(|_| NOT_A_FLOAT)?;
-    if !number.is_finite() {
-        out.extend_from_slice(value);
-        return Ok(());
-    }
     let start = out.len();
     let plain = number == 0.0 || (1e-3..1e7).contains(&number.abs());
     if plain { write!(out, "{number}") } else { write!(out, "{number:E}") }.map_err(|_| NOT_A_FLOAT)?;

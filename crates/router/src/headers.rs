@@ -3,20 +3,17 @@
 use smallvec::SmallVec;
 
 use crate::{
-    HeadersFrom, Id, Kind, Mapping, MappingError, Problem, Scratch, Template,
-    array::{self, Element, Elements},
+    HeadersFrom, Id, Kind, Mapping, MappingError, Problem, Scratch,
+    array::{Element, Elements},
     compile::Compiler,
     expression::{Expression, Piece},
     json,
     template::Filter,
+    trace::{self, Carrier},
 };
 
 pub(crate) const ID: &str = "id";
 const RESERVED_PREFIX: &[u8] = b"outboxd-";
-/// The W3C trace context. The state means nothing without the parent.
-const TRACE: [&str; 2] = ["traceparent", "tracestate"];
-/// Where outbox libraries keep the trace context.
-const TRACE_COLUMNS: [&str; 5] = ["traceparent", "tracestate", "headers", "metadata", "tracingspancontext"];
 
 pub(crate) type Pieces<'a> = SmallVec<[(Piece<'a>, Option<Piece<'a>>); 16]>;
 
@@ -38,14 +35,6 @@ struct Configured {
 enum FromRow {
     Object(Expression),
     Arrays { names: usize, values: usize },
-}
-
-#[derive(Debug, Clone, Copy)]
-enum Carrier {
-    /// The column is this header's value.
-    Header(&'static str),
-    /// The column is a JSON object or Java properties text.
-    Map,
 }
 
 fn is_reserved(name: &[u8]) -> bool {
@@ -71,7 +60,7 @@ impl HeaderRules {
         let from_row = mapping.headers_from.as_ref();
         let from_row =
             from_row.map(|from| FromRow::compile(from, Compiler { setting: "headers_from", ..compiler }));
-        let traces = trace_columns(mapping, Compiler { setting: "trace_from", ..compiler })?;
+        let traces = trace::columns(mapping, Compiler { setting: "trace_from", ..compiler })?;
         Ok(Self { configured, from_row: from_row.transpose()?, traces })
     }
 
@@ -98,7 +87,7 @@ impl HeaderRules {
         }
         for &(index, carrier) in &self.traces {
             if let Some(text) = row[index] {
-                add_trace(carrier, text, &mut scratch.out, headers);
+                trace::add(carrier, text, &mut scratch.out, headers);
             }
         }
         Ok(())
@@ -155,7 +144,7 @@ impl FromRow {
 }
 
 /// Hands each member of an object to `add`. `keep` makes a piece of a part of `text`.
-fn members<'t, 'a>(
+pub(crate) fn members<'t, 'a>(
     text: &'t [u8],
     out: &mut Vec<u8>,
     keep: impl Fn(&'t [u8], &mut Vec<u8>) -> Piece<'a>,
@@ -203,55 +192,6 @@ fn pairs<'a>(
             }
             (Some(None), _) => return Err("has a null header name"),
             _ => return Err("has names and values of different counts"),
-        }
-    }
-}
-
-fn trace_columns(mapping: &Mapping, compiler: Compiler<'_>) -> Result<Vec<(usize, Carrier)>, MappingError> {
-    let mut indexes = match &mapping.trace_from {
-        Some(names) => names.iter().map(|name| compiler.index(name)).collect::<Result<Vec<_>, _>>()?,
-        None => TRACE_COLUMNS
-            .iter()
-            .filter_map(|usual| {
-                compiler.columns.iter().position(|column| column.name.eq_ignore_ascii_case(usual))
-            })
-            .collect(),
-    };
-    // `headers_from` sends all of that column already.
-    if let Some(HeadersFrom::Object(sent)) = &mapping.headers_from {
-        indexes.retain(|&index| *sent != Template::column(&compiler.columns[index].name));
-    }
-    let carrier = |index: usize| {
-        let header = TRACE.into_iter().find(|name| compiler.columns[index].name.eq_ignore_ascii_case(name));
-        (index, header.map_or(Carrier::Map, Carrier::Header))
-    };
-    Ok(indexes.into_iter().map(carrier).collect())
-}
-
-/// Adds the trace headers that the record still lacks. A broken context never holds an event back.
-fn add_trace<'a>(carrier: Carrier, text: &'a [u8], out: &mut Vec<u8>, headers: &mut Pieces<'a>) {
-    let mut add = |name: Piece<'a>, value: Option<Piece<'a>>, out: &[u8]| {
-        let wanted = name.resolve(out);
-        if value.is_some()
-            && TRACE.iter().any(|trace| trace.as_bytes() == wanted)
-            && headers.iter().all(|(present, _)| present.resolve(out) != wanted)
-        {
-            headers.push((name, value));
-        }
-    };
-    match carrier {
-        Carrier::Header(name) => add(Piece::Borrowed(name.as_bytes()), Some(Piece::Borrowed(text)), out),
-        Carrier::Map if text.len() < TRACE[0].len() => {}
-        Carrier::Map if text.trim_ascii_start().starts_with(b"{") => {
-            let _ = members(text, out, |bytes, _| Piece::Borrowed(bytes), add);
-        }
-        Carrier::Map => {
-            for line in text.split(|&byte| byte == b'\n').filter(|line| line.starts_with(b"trace")) {
-                let Some(at) = memchr::memchr(b'=', line) else { continue };
-                let start = out.len();
-                array::unescape(line[at + 1..].trim_ascii(), out);
-                add(Piece::Borrowed(line[..at].trim_ascii()), Some(Piece::since(start, out)), out);
-            }
         }
     }
 }

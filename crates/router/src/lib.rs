@@ -10,6 +10,7 @@
 mod array;
 mod compile;
 mod debezium;
+mod encoding;
 mod expression;
 mod headers;
 mod json;
@@ -22,6 +23,7 @@ mod step;
 mod template;
 mod time;
 mod topic;
+mod trace;
 
 pub use expression::Scratch;
 pub use kind::Kind;

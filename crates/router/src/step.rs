@@ -2,13 +2,12 @@
 
 use std::ops::Range;
 
-use base64::{
-    Engine,
-    engine::general_purpose::{STANDARD, STANDARD_PAD_INDIFFERENT},
-};
+use base64::{Engine, engine::general_purpose::STANDARD_PAD_INDIFFERENT};
 
 use crate::{
-    Kind, Problem, array, debezium,
+    Kind, Problem,
+    debezium::{self, Converter},
+    encoding,
     json::{self, Astral},
     time,
 };
@@ -32,8 +31,7 @@ pub(crate) enum Step {
     /// To a whole number of units, each this many microseconds long.
     Epoch(i64),
     Default(String),
-    ConnectJson(Kind),
-    ConnectText(Kind),
+    Connect(Converter, Kind),
     ConnectDecimal,
 }
 
@@ -55,7 +53,7 @@ impl Step {
         let Some(input) = input else {
             out.extend_from_slice(match self {
                 Self::Default(value) => value.as_bytes(),
-                Self::Json(_) | Self::Expand | Self::ConnectJson(_) => b"null",
+                Self::Json(_) | Self::Expand | Self::Connect(Converter::Json, _) => b"null",
                 _ => return Ok(Output::Null),
             });
             return Ok(Output::Written);
@@ -73,20 +71,16 @@ impl Step {
                     return Ok(Output::Part(1..input.len() - 1));
                 }
             }
-            Self::Bytea => {
-                const NOT_HEX: Problem = "is not in bytea's hex form";
-                let digits = input.strip_prefix(b"\\x").ok_or(NOT_HEX)?;
-                hex::decode_to_slice(digits, grow(out, digits.len() / 2)).map_err(|_| NOT_HEX)?;
-            }
-            Self::Hex => hex::encode_to_slice(input, grow(out, input.len() * 2)).map_err(|_| TOO_LARGE)?,
-            Self::Base64 => write_base64(input, out)?,
+            Self::Bytea => encoding::write_bytea(input, out)?,
+            Self::Hex => encoding::write_hex(input, out)?,
+            Self::Base64 => encoding::write_base64(input, out)?,
             Self::FromBase64 => {
                 // Postgres's own encode() breaks lines.
                 spare.clear();
                 spare.extend(input.iter().filter(|byte| !byte.is_ascii_whitespace()));
                 STANDARD_PAD_INDIFFERENT.decode_vec(&spare, out).map_err(|_| "is not base64")?;
             }
-            Self::Json(kind) => write_json(*kind, input, spare, out)?,
+            Self::Json(kind) => encoding::write_json(*kind, input, spare, out)?,
             Self::Expand => match json::validate(input) {
                 Ok(()) if matches!(input.trim_ascii_start(), [b'{' | b'[', ..]) => {
                     json::write_compact(input, out)?
@@ -101,56 +95,9 @@ impl Step {
                     itoa::Buffer::new().format(time::parse(input)?.div_euclid(*unit)).as_bytes(),
                 );
             }
-            Self::ConnectJson(kind) => debezium::write_json(*kind, input, spare, out)?,
-            Self::ConnectText(kind) => debezium::write_text(*kind, input, spare, out)?,
+            Self::Connect(converter, kind) => converter.write(*kind, input, spare, out)?,
             Self::ConnectDecimal => debezium::write_variable_decimal(input, out)?,
         }
         Ok(Output::Written)
     }
-}
-
-const TOO_LARGE: Problem = "is too large to encode";
-
-fn grow(out: &mut Vec<u8>, by: usize) -> &mut [u8] {
-    let start = out.len();
-    out.resize(start + by, 0);
-    &mut out[start..]
-}
-
-fn write_json(kind: Kind, value: &[u8], spare: &mut Vec<u8>, out: &mut Vec<u8>) -> Result<(), Problem> {
-    match kind {
-        Kind::Json | Kind::Encoded | Kind::Integer => out.extend_from_slice(value),
-        // NaN and Infinity are not JSON numbers, and become strings.
-        Kind::Float | Kind::Numeric if value.last().is_some_and(u8::is_ascii_digit) => {
-            out.extend_from_slice(value)
-        }
-        Kind::Boolean => write_boolean(value, out),
-        Kind::Bytes => write_quoted_base64(value, out)?,
-        Kind::Timestamp if let Ok(micros) = time::parse(value) => {
-            out.push(b'"');
-            time::write_rfc3339(micros, 6, out)?;
-            out.push(b'"');
-        }
-        Kind::Array(&kind) => {
-            array::write_json(value, spare, out, |value, out| write_json(kind, value, &mut Vec::new(), out))?;
-        }
-        _ => json::write_string(value, Astral::Utf8, out)?,
-    }
-    Ok(())
-}
-
-pub(crate) fn write_boolean(value: &[u8], out: &mut Vec<u8>) {
-    out.extend_from_slice(if value.starts_with(b"t") { b"true" } else { b"false" });
-}
-
-pub(crate) fn write_base64(bytes: &[u8], out: &mut Vec<u8>) -> Result<(), Problem> {
-    let length = base64::encoded_len(bytes.len(), true).ok_or(TOO_LARGE)?;
-    STANDARD.encode_slice(bytes, grow(out, length)).map(drop).map_err(|_| TOO_LARGE)
-}
-
-pub(crate) fn write_quoted_base64(bytes: &[u8], out: &mut Vec<u8>) -> Result<(), Problem> {
-    out.push(b'"');
-    write_base64(bytes, out)?;
-    out.push(b'"');
-    Ok(())
 }
