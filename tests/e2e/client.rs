@@ -1,11 +1,13 @@
 //! The SQL and the Rust client that applications use at both ends.
 
+use std::ffi::CString;
 use std::sync::atomic::{AtomicU32, Ordering};
 use std::time::Duration;
 
 use outboxd_client::{Error, Event, HandlerError, Inbox, NewEvent, Outcome, enqueue, schema};
 use outboxd_tests::*;
 use rdkafka::consumer::{BaseConsumer, Consumer};
+use rdkafka::producer::{BaseProducer, Producer};
 use rdkafka::{Offset, TopicPartitionList};
 use tokio::task::JoinHandle;
 use tokio_postgres::Transaction;
@@ -202,6 +204,30 @@ fn a_failed_event_holds_back_only_its_key_until_it_is_retried_or_dropped() {
     assert_eq!(effects(&f), "c1 a1 a2 a3 b2");
     let follow_ups = format!("outbox WHERE payload = '[1]' AND headers->>'traceparent' LIKE '00-{TRACE}-%'");
     assert_eq!((f.db.count(&follow_ups), f.db.count("outbox")), (5, 5));
+}
+
+#[test]
+fn a_header_name_that_is_not_utf_8_does_not_stop_the_consumer() {
+    use rdkafka::bindings::{rd_kafka_producev, rd_kafka_vtype_t::*};
+    let f = fixture();
+    f.kafka.create_topic(&f.events(), 1, &[]);
+    let producer: BaseProducer = f.kafka.client_config().create().unwrap();
+    let topic = CString::new(f.events()).unwrap();
+    // SAFETY: each argument has the type that its tag requires, and is copied. The crate takes only UTF-8 names.
+    #[allow(unsafe_code)]
+    #[rustfmt::skip]
+    unsafe {
+        rd_kafka_producev(
+            producer.client().native_ptr(),
+            RD_KAFKA_VTYPE_TOPIC, topic.as_ptr(),
+            RD_KAFKA_VTYPE_HEADER, c"\xff".as_ptr(), c"".as_ptr(), 0_isize,
+            RD_KAFKA_VTYPE_HEADER, c"id".as_ptr(), c"a".as_ptr(), 1_isize,
+            RD_KAFKA_VTYPE_END,
+        )
+    };
+    producer.flush(PATIENCE).unwrap();
+    let _worker = Worker::start(&f);
+    eventually("the event to take effect", || effects(&f) == "a");
 }
 
 #[test]

@@ -1,3 +1,5 @@
+//! The producing end.
+
 use std::collections::HashMap;
 
 use opentelemetry::propagation::TextMapPropagator;

@@ -1,8 +1,15 @@
+//! From a Kafka record to an event.
+
+use std::ffi::CStr;
+use std::{ptr, slice};
+
 use opentelemetry::propagation::{Extractor, TextMapPropagator};
 use opentelemetry::trace::{SpanKind, TraceContextExt, Tracer};
 use opentelemetry::{Context, KeyValue, global};
 use opentelemetry_sdk::propagation::TraceContextPropagator;
-use rdkafka::message::{Headers, Message};
+use rdkafka::bindings::{rd_kafka_header_get_all, rd_kafka_message_headers};
+use rdkafka::error::IsError;
+use rdkafka::message::{BorrowedMessage, Message};
 
 /// Leaves room for the consumer's name in an index entry.
 const MAX_ID_BYTES: usize = 1024;
@@ -16,6 +23,7 @@ pub struct Event {
     pub key: Option<Vec<u8>>,
     /// `None` is a tombstone.
     pub value: Option<Vec<u8>>,
+    /// In a name that is not UTF-8, U+FFFD stands for the offending bytes.
     pub headers: Vec<(String, Option<Vec<u8>>)>,
 }
 
@@ -32,14 +40,13 @@ impl Event {
     }
 
     /// A record with no usable `id` header comes back as `Err`, named after its place in Kafka.
-    pub(crate) fn from_record(record: &impl Message) -> Result<Self, Box<Self>> {
-        let headers = record.headers().into_iter().flat_map(Headers::iter);
+    pub(crate) fn from_record(record: &BorrowedMessage<'_>) -> Result<Self, Box<Self>> {
         let event = Self {
             id: String::new(),
             topic: record.topic().to_owned(),
             key: record.key().map(Vec::from),
             value: record.payload().map(Vec::from),
-            headers: headers.map(|header| (header.key.to_owned(), header.value.map(Vec::from))).collect(),
+            headers: headers(record),
         };
         match event.header("id").filter(|id| (1..=MAX_ID_BYTES).contains(&id.len()) && !id.contains('\0')) {
             Some(id) => Ok(Self { id: id.to_owned(), ..event }),
@@ -61,6 +68,27 @@ impl Event {
             .start_with_context(&tracer, &parent);
         parent.with_span(span)
     }
+}
+
+/// The rdkafka crate's own access panics at a name that is not UTF-8, which any producer can send.
+#[allow(unsafe_code)]
+fn headers(record: &BorrowedMessage<'_>) -> Vec<(String, Option<Vec<u8>>)> {
+    let (mut list, mut headers) = (ptr::null_mut(), Vec::new());
+    let (mut name, mut value, mut size) = (ptr::null(), ptr::null(), 0);
+    // SAFETY: the record is alive and owns the list. Without an error, `name` is a C string and `value`
+    // is null or has `size` bytes. Both are copied at once.
+    unsafe {
+        if rd_kafka_message_headers(record.ptr(), &raw mut list).is_error() {
+            return headers;
+        }
+        while !rd_kafka_header_get_all(list, headers.len(), &raw mut name, &raw mut value, &raw mut size)
+            .is_error()
+        {
+            let value = (!value.is_null()).then(|| slice::from_raw_parts(value.cast::<u8>(), size).to_vec());
+            headers.push((CStr::from_ptr(name).to_string_lossy().into_owned(), value));
+        }
+    }
+    headers
 }
 
 struct TraceHeaders<'a>(&'a Event);
