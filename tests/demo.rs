@@ -46,9 +46,9 @@ fn main() {
     let mut reader = f.kafka.reader(Isolation::ReadCommitted);
     f.db.execute(SHOP);
     println!("Postgres {} and {broker} are running. This is outboxd.toml:\n", f.postgres.major_version());
-    f.config().text().lines().for_each(|line| println!("    {line}"));
+    f.minimal_config().text().lines().for_each(|line| println!("    {line}"));
 
-    let mut relay = f.config().start();
+    let mut relay = f.minimal_config().start();
     println!(
         "\n1. The relay streams. Each change to an order commits with its event, which reaches Kafka:\n"
     );
@@ -69,7 +69,7 @@ fn main() {
     );
 
     println!("\n3. A new relay catches up, and then new events flow again:\n");
-    let mut relay = f.config().start();
+    let mut relay = f.minimal_config().start();
     Checker::from_query(&f.db, COMMITTED).delivered_to(&f.kafka, &[&topic]);
     reader.read(&[&topic]);
     sell(2501..=2501);

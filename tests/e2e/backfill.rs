@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use outboxd_tests::{Fixture, Kafka, Postgres, eventually};
+use outboxd_tests::{Fixture, eventually};
 
 use crate::marking::{ALL_MARKED, MARK};
 
@@ -81,16 +81,12 @@ fn a_stalled_backfill_keeps_no_transaction_open_and_sends_rows_deleted_meanwhile
 
 #[test]
 fn it_names_the_transaction_that_blocks_the_slot_and_survives_kills_at_each_step_of_the_set_up() {
-    let f = Fixture::on(Postgres::start(), Kafka::shared());
+    let f = Fixture::with_own_postgres();
     let config = f.config().outbox(MARK);
     f.write(500);
     let writers = f.load().rate(100).start();
-    let blocker = f.db.session();
-    blocker.execute(&format!(
-        "SET application_name = 'nightly_report'; BEGIN;
-         INSERT INTO outbox (aggregate_type, aggregate_id, event_type) VALUES ('test', 'slow', '{}')",
-        f.events()
-    ));
+    let blocker = f.begin_insert("slow", "{}");
+    blocker.execute("SET application_name = 'nightly_report'");
     let mut relay = config.spawn(&["run"]);
     let pid: String = blocker.value("SELECT pg_backend_pid()");
     assert!(relay.wait_for_log("nightly_report").contains(&format!("pid={pid}")));
@@ -118,7 +114,7 @@ fn it_names_the_transaction_that_blocks_the_slot_and_survives_kills_at_each_step
 
 #[test]
 fn neither_a_postgres_crash_nor_restarts_repeat_a_finished_backfill() {
-    let f = Fixture::on(Postgres::start(), Kafka::shared());
+    let f = Fixture::with_own_postgres();
     f.write(500);
     let config = f.config().outbox("pending = true");
     let mut relay = config.start();

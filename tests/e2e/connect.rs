@@ -131,7 +131,7 @@ fn every_password_method_from_every_source() {
     client.expect_of(&format!("{socket} sslmode=verify-full"), Plain);
     let encoded = directory.replace('/', "%2F");
     client.expect_of(&format!("postgres://socket:{PASSWORD}@{encoded}:{port}/postgres"), Plain);
-    assert!(!block_on(parse(&socket).replication("test", &[])).unwrap().socket.is_tcp());
+    assert!(matches!(block_on(parse(&socket).replication("test", &[])).unwrap().socket, Socket::Unix(_)));
 
     let passfile =
         client.home.write(".pgpass", format!("other:*:*:*:no\r\ndb.test:{port}:*:scram:{PASSWORD}\r\n"));
@@ -342,6 +342,7 @@ fn a_pooler_is_named_whether_it_refuses_or_strips_parameters() {
     for ignored in ["extra_float_digits", "options,replication"] {
         let (_pooler, url) = f.pgbouncer(ignored);
         assert_both_fail(&parse(&url), "use a direct connection", false);
+        f.config().set("postgres.url", url).run(&["run"]).exited(2).says("use a direct connection");
     }
 }
 

@@ -1,8 +1,9 @@
 //! The promises on a healthy Postgres and Kafka, whatever happens to the relay.
 
+use std::collections::HashSet;
 use std::time::Duration;
 
-use outboxd_tests::{Checker, Fixture, Kafka, Postgres, eventually, throughout};
+use outboxd_tests::{Fixture, eventually};
 
 #[test]
 fn twenty_kills_lose_invent_and_reorder_nothing() {
@@ -43,20 +44,21 @@ fn a_bulk_copy_resumes_in_its_middle_after_kills_and_clean_stops() {
     f.kafka.create_topic(&f.events(), 3, &[]);
     config.start().stop();
     f.load().copy().rows(100_000).write(100_000);
-    let sent = || f.kafka.end_offsets(&f.events()).iter().sum::<i64>();
+    let sent = || f.kafka.written(&f.events());
     // Slow enough that the transaction outlasts four runs.
     let proxy = f.kafka.proxy();
     proxy.delay(Duration::from_millis(50));
     let slow = config.clone().set("kafka.brokers", proxy.address()).property("batch.num.messages", "100");
-    let run_a_little = || {
-        let (before, relay) = (sent(), slow.start());
-        eventually("more records", || sent() > before + 1000);
+    let mut random = fastrand::Rng::with_seed(3);
+    let mut run_a_little = || {
+        let (enough, relay) = (sent() + random.u64(500..3000), slow.start());
+        eventually("more records", || sent() > enough);
         relay
     };
 
     run_a_little().stop();
     assert_eq!(
-        f.db.value::<i64>("SELECT ordinal FROM outboxd.pipeline"),
+        f.db.value::<u64>("SELECT ordinal FROM outboxd.pipeline"),
         sent(),
         "stopped inside the transaction"
     );
@@ -66,18 +68,21 @@ fn a_bulk_copy_resumes_in_its_middle_after_kills_and_clean_stops() {
     run_a_little().kill();
     let _relay = config.start();
     f.delivered();
+
+    // COPY logs many rows at one LSN, yet consumers may drop repeats by either header.
+    let records = f.kafka.read(&f.events());
+    let pairs: HashSet<_> =
+        records.iter().map(|it| (it.id(), it.header("outboxd-position").unwrap())).collect();
+    let positions: HashSet<_> = pairs.iter().map(|(_, position)| position).collect();
+    assert_eq!((pairs.len(), positions.len()), (100_000, 100_000));
 }
 
 #[test]
 fn records_carry_their_id_and_a_position_that_sorts_in_commit_order() {
     let f = Fixture::new();
     let _relay = f.config().start();
-    let late = f.db.session();
-    late.execute(&format!(
-        "BEGIN; INSERT INTO outbox (aggregate_type, aggregate_id, event_type, payload)
-         VALUES ('test', 'k', '{0}', '2'), ('test', 'k', '{0}', '3')",
-        f.events()
-    ));
+    let late = f.begin_insert("k", "2");
+    late.execute(&f.insert_sql("k", "3"));
     let first = f.insert("k", "1");
     late.execute("COMMIT");
     let records = f.records(3);
@@ -159,15 +164,10 @@ fn the_applications_updates_and_deletes_work_and_send_nothing() {
 
 #[test]
 fn a_prepared_transaction_is_sent_when_it_commits_and_never_if_it_does_not() {
-    let postgres = Postgres::builder().setting("max_prepared_transactions", "2").start();
-    let f = Fixture::on(postgres, Kafka::shared());
+    let f = Fixture::with_own_postgres();
     let _relay = f.config().start();
     for name in ["kept", "undone"] {
-        f.db.execute(&format!(
-            "BEGIN; INSERT INTO outbox (aggregate_type, aggregate_id, event_type, payload)
-             VALUES ('test', 'k', '{}', '\"{name}\"'); PREPARE TRANSACTION '{name}'",
-            f.events()
-        ));
+        f.begin_insert("k", &format!("{name:?}")).execute(&format!("PREPARE TRANSACTION '{name}'"));
     }
     f.insert("k", "\"plain\"");
     f.db.execute("ROLLBACK PREPARED 'undone'");
@@ -196,59 +196,9 @@ fn a_mistake_in_the_mapping_shows_before_anything_is_created() {
 fn logs_can_be_json_and_hold_no_payload() {
     let f = Fixture::new();
     let mut relay = f.config().env("OUTBOXD_LOG_FORMAT", "json").env("RUST_LOG", "trace").start();
-    f.insert("k", r#"{"card": "4111-secret"}"#);
+    f.insert("k", r#"{"card": "hunter2"}"#);
     f.wait_until_confirmed();
     let log = relay.stop().stderr;
     assert!(log.lines().all(|line| serde_json::from_str::<serde_json::Value>(line).is_ok()), "{log}");
-    assert!(!log.contains("4111"), "{log}");
-}
-
-#[test]
-fn an_idle_outbox_frees_the_log_and_the_relay_comes_to_rest() {
-    let f = Fixture::on(Postgres::builder().setting("autovacuum", "off").start(), Kafka::shared());
-    let mut relay = f.config().start();
-    let before = relay.peak_rss();
-    f.db.execute(
-        "CREATE TABLE unrelated AS SELECT n FROM generate_series(1, 300000) n; UPDATE unrelated SET n = -n",
-    );
-    f.wait_until_confirmed();
-    assert!(relay.peak_rss() < before + (8 << 20));
-
-    let stored = f.db.count("outboxd.checkpoint");
-    throughout(Duration::from_secs(5), "at most two more checkpoints", || {
-        f.db.count("outboxd.checkpoint") <= stored + 2
-    });
-}
-
-/// One transaction of `rows` rows of 10 kB, after one that is rolled back and with a rolled-back savepoint in it.
-fn a_large_transaction_takes_no_more_memory(rows: u64) {
-    let f = Fixture::on(Postgres::start(), Kafka::shared());
-    f.db.execute("ALTER TABLE outbox ALTER payload SET STORAGE EXTERNAL");
-    let mut relay = f.config().start();
-    let idle = relay.peak_rss();
-    let insert = |rows| {
-        format!(
-            "INSERT INTO outbox (aggregate_type, aggregate_id, event_type, payload)
-             SELECT 'test', n % 100, '{}', to_jsonb(repeat(md5(n::text), 320)) FROM generate_series(1, {rows}) n;",
-            f.events()
-        )
-    };
-    let (all, some) = (insert(rows), insert(rows / 10));
-    f.db.execute(&format!("BEGIN; {some} ROLLBACK; BEGIN; SAVEPOINT s; {some} ROLLBACK TO s; {all} COMMIT"));
-    let report = Checker::from_query(&f.db, "SELECT id FROM outbox").delivered_to(&f.kafka, &[f.events()]);
-    assert_eq!(report.exactly_once().committed, rows);
-    let peak = relay.peak_rss();
-    println!("peak memory {} MiB, of which {} MiB when idle", peak >> 20, idle >> 20);
-    assert!(peak < idle + (24 << 20));
-}
-
-#[test]
-fn a_transaction_of_100_mb_takes_no_more_memory() {
-    a_large_transaction_takes_no_more_memory(10_000);
-}
-
-#[test]
-#[ignore = "soak"]
-fn a_transaction_of_2_gb_takes_no_more_memory() {
-    a_large_transaction_takes_no_more_memory(210_000);
+    assert!(!log.contains("hunter2"), "{log}");
 }

@@ -2,16 +2,11 @@
 
 use outboxd_tests::{Config, Fixture, Process, eventually};
 
-const MARKING: &str = r#"
-    pending = "published_at IS NULL"
-    after_publish = { set = "published_at = now()" }"#;
+use crate::marking::ALL_MARKED;
+use crate::recover::MARKING;
 
 fn exactly_once(f: &Fixture) -> Config {
     f.config().set("delivery", "exactly-once")
-}
-
-fn all_rows_get_marked(f: &Fixture) {
-    f.db.wait_until("NOT EXISTS (SELECT FROM outbox WHERE published_at IS NULL)");
 }
 
 /// Runs `commit_in_kafka` while no checkpoint can be stored, and then kills the relay.
@@ -39,7 +34,7 @@ fn kills_under_load_repeat_nothing_and_lose_no_mark() {
         relay = config.spawn(&["run"]);
     }
     writers.stop();
-    all_rows_get_marked(&f);
+    f.db.wait_until(ALL_MARKED);
     f.delivered().exactly_once();
 }
 
@@ -57,7 +52,7 @@ fn a_kill_between_the_kafka_commit_and_the_checkpoint_repeats_nothing() {
     assert!(f.db.count("outbox WHERE published_at IS NULL") > 0);
     f.write(100);
     let _relay = config.start();
-    all_rows_get_marked(&f);
+    f.db.wait_until(ALL_MARKED);
     f.delivered().exactly_once();
 }
 
@@ -66,7 +61,7 @@ fn a_backfill_and_a_huge_transaction_span_kafka_transactions_and_survive_kills()
     let f = Fixture::new();
     f.kafka.create_topic(&f.events(), 3, &[]);
     let proxy = f.kafka.proxy();
-    proxy.delay(std::time::Duration::from_millis(30));
+    proxy.delay(std::time::Duration::from_millis(60));
     let config = exactly_once(&f).set("kafka.brokers", proxy.address()).outbox(r#"pending = "true""#);
     let config = config.property("batch.num.messages", "200");
     let kill_at = |progress: &str| {

@@ -95,7 +95,7 @@ fn with_failover_slots_a_promotion_under_load_needs_no_step() {
 
 #[test]
 fn events_written_while_the_relay_was_stopped_survive_a_promotion_even_with_an_adopted_slot() {
-    let mut pair = Pair::start(18, MODES[0]);
+    let mut pair = Pair::start(17, MODES[0]);
     let name = pair.f.name.clone();
     pair.f.db.execute(&format!("CREATE PUBLICATION {name} FOR TABLE outbox"));
     pair.f.db.execute(&format!("SELECT pg_create_logical_replication_slot('{name}', 'pgoutput')"));
@@ -203,7 +203,7 @@ fn events_written_while_the_relay_was_stopped_are_recovered_after_a_promotion() 
 /// A copy of the disk keeps the system id, the timeline and the slot. Only the position in Kafka is from the future.
 #[test]
 fn after_a_disk_is_restored_the_position_in_kafka_skips_nothing() {
-    let f = Fixture::on(Postgres::start(), Kafka::shared());
+    let f = Fixture::with_own_postgres();
     let config = f.config().set("delivery", "exactly-once");
     // The restored log ends short of Kafka's position, has outgrown it, or forks before it on a new timeline.
     for (written_after_restore, is_promoted) in [(10, false), (300, false), (10, true)] {

@@ -7,8 +7,13 @@ use outboxd_tests::{Fixture, Kafka, Postgres, eventually, throughout};
 /// Long enough for several status updates and checkpoints.
 const A_WHILE: Duration = Duration::from_secs(3);
 
-fn slot_stays_before(f: &Fixture, lsn: &str) {
-    throughout(A_WHILE, "the slot to wait for the unsent event", || {
+/// The relay has stopped reading, and Postgres has more for it.
+pub(crate) const BUFFERS_ARE_FULL: &str =
+    "EXISTS (SELECT FROM pg_stat_activity WHERE wait_event ILIKE 'WalSenderWriteData')";
+
+#[track_caller]
+pub(crate) fn slot_stays_before(f: &Fixture, lsn: &str, period: Duration) {
+    throughout(period, "the slot to wait for the unsent event", || {
         f.db.holds(&format!("'{}'::pg_lsn < '{lsn}'", f.confirmed()))
     });
 }
@@ -31,10 +36,10 @@ fn with_the_broker_stopped_the_slot_waits_memory_stays_flat_and_all_arrives_afte
     f.kafka.stop(1);
     let unsent = commit_event(&f, "k");
     f.load().padding(2000).rows(100).write(40_000);
-    slot_stays_before(&f, &unsent);
+    slot_stays_before(&f, &unsent, A_WHILE);
     relay.wait_for_log("acknowledged nothing");
     f.wait_until_slot_is_free();
-    slot_stays_before(&f, &unsent);
+    slot_stays_before(&f, &unsent, A_WHILE);
     assert!(relay.peak_rss() < idle + (24 << 20), "from {idle} to {} bytes", relay.peak_rss());
     assert_eq!(f.db.count("outboxd.parked"), 0);
 
@@ -44,7 +49,7 @@ fn with_the_broker_stopped_the_slot_waits_memory_stays_flat_and_all_arrives_afte
 
 #[test]
 fn an_event_that_was_read_but_never_acknowledged_comes_again_after_a_kill() {
-    let f = Fixture::on(Postgres::start(), Kafka::shared());
+    let f = Fixture::with_own_postgres();
     let proxy = f.kafka.proxy();
     let mut relay = f.config().set("kafka.brokers", proxy.address()).start();
     f.write(100);
@@ -52,15 +57,16 @@ fn an_event_that_was_read_but_never_acknowledged_comes_again_after_a_kill() {
     proxy.refuse();
     let unsent = commit_event(&f, "k");
     f.db.execute("CREATE TABLE unrelated AS SELECT n FROM generate_series(1, 10000) n");
-    slot_stays_before(&f, &unsent);
+    f.wait_until_read();
+    slot_stays_before(&f, &unsent, A_WHILE);
     relay.kill();
     let _relay = f.config().start();
     f.delivered();
 }
 
 #[test]
-fn a_fast_shutdown_is_not_held_up_by_an_idle_or_a_stalled_relay() {
-    let f = Fixture::on(Postgres::start(), Kafka::shared());
+fn a_fast_shutdown_is_not_held_up_by_an_idle_a_cut_off_or_a_stalled_relay() {
+    let f = Fixture::with_own_postgres();
     let proxy = f.kafka.proxy();
     let mut relay = f.config().set("kafka.brokers", proxy.address()).start();
     f.write(100);
@@ -72,9 +78,19 @@ fn a_fast_shutdown_is_not_held_up_by_an_idle_or_a_stalled_relay() {
     f.write(100);
     f.wait_until_confirmed();
 
+    // Postgres waits for all that it has sent to be confirmed.
+    proxy.refuse();
+    f.write(10);
+    f.wait_until_read();
+    assert!(f.postgres.stop() < Duration::from_secs(30));
+    proxy.resume();
+    f.postgres.start_again();
+    f.delivered();
+    f.wait_until_confirmed();
+
     proxy.stall();
     f.load().padding(4000).rows(100).write(10_000);
-    f.db.wait_until("EXISTS (SELECT FROM pg_stat_activity WHERE wait_event ILIKE 'WalSenderWriteData')");
+    f.db.wait_until(BUFFERS_ARE_FULL);
     assert!(f.postgres.stop() < Duration::from_secs(30));
     proxy.resume();
     f.postgres.start_again();
@@ -83,7 +99,7 @@ fn a_fast_shutdown_is_not_held_up_by_an_idle_or_a_stalled_relay() {
 
 #[test]
 fn a_postgres_crash_loses_nothing() {
-    let f = Fixture::on(Postgres::start(), Kafka::shared());
+    let f = Fixture::with_own_postgres();
     let _relay = f.config().start();
     let writers = f.load().messy().start();
     for _ in 0..2 {
@@ -126,18 +142,14 @@ fn cut_connections_lose_nothing() {
 
 #[test]
 fn while_checkpoints_wait_for_a_synchronous_standby_events_flow_and_the_slot_waits() {
-    let f = Fixture::on(Postgres::start(), Kafka::shared());
+    let f = Fixture::with_own_postgres();
     f.db.execute(&format!("ALTER DATABASE {} SET synchronous_commit = local", f.name));
     let mut relay = f.config().start();
     f.write(10);
     f.wait_until_confirmed();
     f.postgres.set("synchronous_standby_names", "absent");
     let application = f.db.session();
-    let insert = format!(
-        "SET synchronous_commit = local; INSERT INTO outbox (aggregate_type, aggregate_id, event_type, payload)
-         VALUES ('test', 'k', '{}', '1')",
-        f.events()
-    );
+    let insert = f.insert_sql("k", "1");
     eventually("a checkpoint to wait", || {
         application.execute(&insert);
         f.db.holds("EXISTS (SELECT FROM pg_stat_activity WHERE wait_event = 'SyncRep')")
@@ -147,7 +159,7 @@ fn while_checkpoints_wait_for_a_synchronous_standby_events_flow_and_the_slot_wai
     relay.wait_for_log("synchronous standby");
     application.execute(&insert);
     f.delivered().exactly_once();
-    slot_stays_before(&f, &unstored);
+    slot_stays_before(&f, &unstored, A_WHILE);
 
     f.postgres.set("synchronous_standby_names", "");
     f.wait_until_confirmed();

@@ -54,7 +54,7 @@ fn a_large_event_and_an_invalid_topic_hold_up_their_keys_until_retried() {
             "outbox WHERE aggregate_id = 'key-0' AND created_at > (SELECT created_at FROM outbox WHERE id = '{large}')"
         ));
         assert!(followers > 0);
-        assert_eq!(f.check().missing, followers + 2);
+        f.delivered_all_but(followers + 2);
         assert_eq!(f.db.count("outbox WHERE published_at IS NULL"), followers + 2);
         assert!(relay.wait_for_log(&large).contains("too large"));
         let list = config.json(&["parked", "list"]);
@@ -75,6 +75,25 @@ fn a_large_event_and_an_invalid_topic_hold_up_their_keys_until_retried() {
         f.delivered().exactly_once();
         f.db.wait_until(ALL_MARKED);
     });
+}
+
+#[test]
+fn an_event_of_2_mb_fails_none_of_its_49_neighbours_and_is_resent_whole() {
+    let f = Fixture::new();
+    f.kafka.create_topic(&f.events(), 1, &[]);
+    let mut relay = f.config().start();
+    let large = format!("{:?}", "x".repeat(2_000_000));
+    let inserts = (0..50).map(|n| f.insert_sql(&n.to_string(), if n == 25 { &large } else { "{}" }));
+    f.db.execute(&inserts.collect::<Vec<_>>().join(";"));
+    let id: String = f.db.value("SELECT id FROM outbox WHERE aggregate_id = '25'");
+    assert!(relay.wait_for_log(&id).contains("too large"));
+    f.wait_until_confirmed();
+    f.delivered_all_but(1);
+
+    f.kafka.alter_topic(&f.events(), &ROOMY);
+    f.config().run(&["parked", "retry", &id]).success();
+    f.delivered().exactly_once();
+    assert!(f.records(50)[49].value_text() == large);
 }
 
 #[test]
@@ -188,7 +207,7 @@ fn a_missing_topic_parks_and_drains_by_itself_in_order_through_kills() {
         let writers = load.rate(200).start();
         f.kafka.create_topic(&late, 3, &[]);
         for _ in 0..2 {
-            let sent = || f.kafka.end_offsets(&late).iter().sum::<i64>();
+            let sent = || f.kafka.written(&late);
             let before = sent();
             eventually("more to be drained", || sent() > before);
             relay.kill();
@@ -244,7 +263,7 @@ fn a_record_that_only_the_broker_refuses_is_parked_without_its_batch() {
         relay.wait_for_log(&guilty);
         f.wait_until_confirmed();
         assert_eq!(f.db.column("SELECT cause FROM outboxd.parked ORDER BY seq"), ["refused", "queued"]);
-        assert_eq!(f.check().missing, 2);
+        f.delivered_all_but(2);
         assert!(relay.logged("reconnecting") > 0, "the broker refused nothing");
 
         f.kafka.alter_topic(&f.events(), &[("max.message.bytes", "200000")]);
@@ -364,7 +383,7 @@ fn on_a_broker_with_acls() {
     let guilty = write_incompressible_among_others(&f);
     assert!(relay.wait_for_log(&guilty).contains("refused it"));
     f.wait_until_confirmed();
-    assert_eq!(f.check().missing, 2);
+    f.delivered_all_but(2);
     f.kafka.alter_topic(&events, &ROOMY);
     config.run(&["parked", "retry"]).success();
     f.delivered();

@@ -2,7 +2,9 @@
 
 use std::time::Duration;
 
-use outboxd_tests::{Config, Fixture, Kafka, Postgres, eventually, throughout};
+use outboxd_tests::{Config, Fixture, eventually, eventually_within, throughout};
+
+use crate::sizes::LONG;
 
 pub(crate) const PRUNE: &str = r#"prune = { column = "created_at", after = "1s" }"#;
 /// An idle relay stores ever fewer checkpoints, and pruning follows them.
@@ -15,6 +17,16 @@ pub(crate) fn add_history(f: &Fixture, rows: u32) {
          SELECT 'load', 'history', '{}', '2020-01-01', '2020-01-01' FROM generate_series(1, {rows})",
         f.events()
     ));
+}
+
+/// Has each DELETE on the outbox leave its size and duration in table `batches`.
+pub(crate) fn note_batches(f: &Fixture) {
+    f.db.execute(
+        "CREATE TABLE batches (size bigint, took interval);
+         CREATE FUNCTION note() RETURNS trigger LANGUAGE plpgsql AS $$ BEGIN
+             INSERT INTO batches SELECT count(*), clock_timestamp() - now() FROM gone; RETURN NULL; END $$;
+         CREATE TRIGGER note AFTER DELETE ON outbox REFERENCING OLD TABLE AS gone EXECUTE FUNCTION note()",
+    );
 }
 
 /// A whole pass has run since this was called, with everything delivered so far behind its horizon.
@@ -53,20 +65,29 @@ fn old_delivered_rows_go_and_young_or_pending_ones_stay() {
     assert_eq!(f.db.column("SELECT aggregate_id FROM outbox ORDER BY 1"), ["pending again", "young"]);
 }
 
-#[test]
-fn with_kafka_stalled_only_acknowledged_rows_go_and_no_old_row_that_commits_late() {
-    let f = Fixture::on(Postgres::start(), Kafka::shared());
+/// Delivered `history` goes in batches while Kafka is down. Rows that it has not acknowledged stay.
+pub(crate) fn pruning_without_kafka(history: u32) {
+    let f = Fixture::with_own_postgres();
     f.db.execute("ALTER TABLE outbox ALTER created_at SET DEFAULT '2020-01-01'");
+    add_history(&f, history);
+    note_batches(&f);
     let proxy = f.kafka.proxy();
-    let config = f.config().set("kafka.brokers", proxy.address()).outbox(PRUNE);
+    let config = f.config().set("kafka.brokers", proxy.address()).outbox("pending = false").outbox(PRUNE);
+    let mut relay = config.start();
+    proxy.stall();
+    eventually_within(LONG, "the history to be pruned", || {
+        f.db.execute(NOISE);
+        f.db.holds(&format!("SELECT sum(size) = {history} FROM batches"))
+    });
+    assert!(f.db.holds("SELECT max(size) <= 5000 FROM batches"));
+    proxy.resume();
+
+    // A long pass is followed by as long a pause. On an empty table they come every second.
+    relay.stop();
+    f.db.execute("VACUUM outbox");
     let _relay = config.start();
     await_pruning_of_a_new_row(&f);
-
-    let late = f.db.session();
-    late.execute(&format!(
-        "BEGIN; INSERT INTO outbox (aggregate_type, aggregate_id, event_type) VALUES ('test', 'late', '{}')",
-        f.events()
-    ));
+    let late = f.begin_insert("late", "{}");
     f.insert("early", "{}");
     f.wait_until_confirmed();
     proxy.stall();
@@ -84,8 +105,30 @@ fn with_kafka_stalled_only_acknowledged_rows_go_and_no_old_row_that_commits_late
 }
 
 #[test]
+fn with_kafka_stalled_only_acknowledged_rows_go_in_batches_and_no_old_row_that_commits_late() {
+    pruning_without_kafka(12_000);
+}
+
+#[test]
+fn a_row_that_is_sent_before_it_is_visible_is_pruned_once_it_is() {
+    let f = Fixture::with_own_postgres();
+    let _relay = marking(&f).start();
+    // The standby never comes, so the commit waits with its row in the log and out of sight.
+    f.postgres.set("synchronous_standby_names", "absent");
+    let writer = f.begin_insert("k", "{}");
+    let commit = std::thread::spawn(move || writer.execute("COMMIT"));
+    f.records(1);
+    throughout(Duration::from_secs(2), "the row is invisible", || {
+        !commit.is_finished() && f.db.count("outbox") == 0
+    });
+    f.postgres.set("synchronous_standby_names", "");
+    commit.join().unwrap();
+    await_pruning(&f, "true");
+}
+
+#[test]
 fn kept_rows_go_though_still_pending_but_parked_filtered_and_locked_ones_stay() {
-    let f = Fixture::on(Postgres::start(), Kafka::shared());
+    let f = Fixture::with_own_postgres();
     let config = f.config().outbox(PRUNE).outbox(
         r#"pending = "published_at IS NULL"
            filter = { aggregate_type = "test" }"#,

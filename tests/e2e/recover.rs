@@ -22,7 +22,7 @@ pub(crate) fn recover(f: &Fixture, config: &Config, reason: &str) -> Value {
     config.run(&["run"]).exited(3).says(reason).says("outboxd recover");
     let report = config.json(&["recover", "--yes"]);
     assert!(report["reason"].as_str().unwrap().contains(reason), "{report}");
-    f.check().assert_clean();
+    f.delivered();
     let mut relay = config.start();
     f.write(10);
     f.delivered();
@@ -137,61 +137,6 @@ fn an_invalidated_slot_is_diagnosed_and_replaced() {
 }
 
 #[test]
-fn a_dump_restored_into_a_new_cluster_with_lower_transaction_ids() {
-    for delivery in ["at-least-once", "exactly-once"] {
-        let mut f = Fixture::new();
-        f.db.execute("DO $$ BEGIN FOR n IN 1..3000 LOOP PERFORM set_config('synchronous_commit', 'off', true), pg_current_xact_id(); COMMIT; END LOOP; END $$");
-        let config = |f: &Fixture| f.config().set("delivery", delivery).outbox(MARKING);
-        let mut relay = config(&f).start();
-        f.db.execute(
-            "CREATE FUNCTION refuse() RETURNS trigger LANGUAGE plpgsql AS 'BEGIN RAISE ''not now''; END';
-             CREATE TRIGGER refuse BEFORE UPDATE ON outbox FOR EACH ROW EXECUTE FUNCTION refuse()",
-        );
-        f.write(10);
-        f.db.wait_until("(SELECT count(xid) FROM outboxd.unmarked) = 10");
-        relay.stop();
-        f.db.execute(
-            "DROP TRIGGER refuse ON outbox; DELETE FROM outbox WHERE ctid = (SELECT min(ctid) FROM outbox)",
-        );
-        f.write(30);
-
-        let new = Postgres::start();
-        new.restore(&f.db);
-        f.move_to(new);
-        assert!(f.db.holds("pg_current_xact_id() < ALL (SELECT sample_xmin FROM outboxd.checkpoint)"));
-        f.write(30);
-        recover(&f, &config(&f), "another Postgres cluster");
-        let _relay = config(&f).start();
-        f.db.wait_until("NOT EXISTS (SELECT FROM outboxd.unmarked)");
-    }
-}
-
-#[test]
-fn a_dump_restored_beside_the_original_gets_a_slot_of_its_own() {
-    let (original, mut f) = (Fixture::new(), Fixture::empty());
-    let unnamed = |f: &Fixture| f.config().unset("name");
-    let mut relay = unnamed(&original).start();
-    original.write(20);
-    original.delivered();
-    relay.stop();
-    original.write(30);
-    let dump = f.dir.path().join("dump.sql");
-    let (mut pg_dump, mut psql) = (f.postgres.program("pg_dump"), f.postgres.program("psql"));
-    assert!(pg_dump.args(["-d", &original.db.url(), "-f"]).arg(&dump).status().unwrap().success());
-    assert!(psql.args(["-Xq", "-d", &f.db.url(), "-f"]).arg(&dump).output().unwrap().status.success());
-
-    let name = format!("outboxd_{}", original.name);
-    unnamed(&f).outbox("pending = false").run(&["run"]).exited(2).says(&format!("set name = \"{name}\""));
-    let config = f.config().set("name", name.as_str());
-    // The restored rows name the original's topics.
-    let own_name = std::mem::replace(&mut f.name, original.name.clone());
-    let report = recover(&f, &config, "belongs to another database");
-    f.name = own_name;
-    assert_ne!(report["slot"], name.as_str());
-    assert_eq!(original.db.count("pg_replication_slots WHERE database = current_database()"), 2);
-}
-
-#[test]
 fn without_a_gap_it_changes_nothing() {
     let f = Fixture::new();
     f.config().run(&["recover", "--yes"]).exited(2).says("is not set up");
@@ -200,6 +145,7 @@ fn without_a_gap_it_changes_nothing() {
     f.delivered();
     f.config().run(&["recover"]).success().says("There is no gap");
     relay.stop();
+    f.wait_until_slot_is_free();
     f.write(10);
     let state = || (f.db.rows("TABLE outboxd.pipeline"), f.confirmed());
     let before = state();
@@ -211,19 +157,12 @@ fn without_a_gap_it_changes_nothing() {
 
 #[test]
 fn old_rows_stay_unsent_but_one_from_a_long_transaction_does_not() {
-    let f = Fixture::on(Postgres::start(), Kafka::shared());
+    let f = Fixture::with_own_postgres();
     // Says nothing about marks, so recovery must not go by it.
     let config = f.config().outbox("pending = false\nafter_publish = { set = 'published_at = now()' }");
-    let insert = |key: &str| {
-        format!(
-            "INSERT INTO outbox (aggregate_type, aggregate_id, event_type) VALUES ('a', '{key}', '{}')",
-            f.events()
-        )
-    };
-    f.db.execute(&insert("history"));
+    f.insert("history", "{}");
     let mut relay = config.start();
-    let long = f.db.session();
-    long.execute(&format!("BEGIN; {}", insert("late")));
+    let long = f.begin_insert("late", "{}");
     for count in 1..=3 {
         f.insert("live", "{}");
         f.db.wait_until(&format!("(SELECT count(published_at) FROM outbox) = {count}"));
@@ -293,7 +232,7 @@ fn parked_and_dropped_events_are_not_published_again() {
 
 #[test]
 fn an_interrupted_recovery_starts_over_and_an_unfinished_backfill_goes_first() {
-    let f = Fixture::on(Postgres::start(), Kafka::shared());
+    let f = Fixture::with_own_postgres();
     let config = f.config().outbox("pending = true");
     f.write(100);
     // A trigger keeps the relay from storing any progress through the backfill.

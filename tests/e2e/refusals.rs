@@ -160,7 +160,10 @@ impl Mock {
         use rdkafka::consumer::{BaseConsumer, Consumer};
         let consumer: BaseConsumer =
             ClientConfig::new().set("bootstrap.servers", self.0.bootstrap_servers()).create().unwrap();
-        consumer.fetch_watermarks(&f.events(), partition, Duration::from_secs(2)).map_or(-1, |(_, end)| end)
+        eventually("the offsets", || {
+            consumer.fetch_watermarks(&f.events(), partition, Duration::from_secs(2)).ok()
+        })
+        .1
     }
 }
 
@@ -194,16 +197,24 @@ fn a_stalled_partition_holds_the_slot_while_the_others_flow() {
 }
 
 #[test]
-fn a_delivery_that_fails_for_good_is_never_confirmed() {
+fn a_delivery_that_times_out_and_then_fails_for_good_is_never_confirmed() {
     let f = Fixture::new();
     f.db.execute("ALTER TABLE outbox ADD part int");
     let mock = Mock::new(&f);
     let mut relay = mock.start_relay(&f);
+    insert(&f, 1, "'1'");
+    f.wait_until_confirmed();
+
+    mock.0.broker_down(1).unwrap();
+    insert(&f, 0, "'2'");
+    let failed = f.db.lsn();
+    relay.wait_for_log("acknowledged nothing");
+    assert!(!stored_events(&f, &failed));
+
     mock.0
         .request_errors(RDKafkaApiKey::Produce, &[RDKafkaRespErr::RD_KAFKA_RESP_ERR_POLICY_VIOLATION; 1000]);
-    insert(&f, 0, "'1'");
-    let failed = f.db.lsn();
-    relay.wait_for_nth_log(3, "did not take a record");
+    mock.0.broker_up(1).unwrap();
+    relay.wait_for_nth_log(relay.logged("did not take a record") + 3, "did not take a record");
     assert!(!stored_events(&f, &failed));
     assert_eq!(mock.records_in(&f, 0), 0);
 

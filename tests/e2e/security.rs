@@ -9,6 +9,7 @@ use std::sync::{Arc, Mutex, PoisonError, Weak};
 use outboxd_tests::{Authority, Config, Fixture, Kafka, Postgres, Process, eventually, repository};
 
 use crate::check::check;
+use crate::marking::ALL_MARKED;
 use crate::monitoring::Http;
 
 /// Every secret and payload here holds this, and no output may.
@@ -193,7 +194,7 @@ fn kafka_tokens_are_fetched_again_before_they_expire() {
     assert_refused(&with(format!("echo {SECRET}; exit 1")), "run it by hand");
 
     let tokens = f.dir.write("tokens", "");
-    let _relay = with(token_command(4)).start();
+    let _relay = with(token_command(8)).start();
     eventually("the first token to have expired", || fs::read(&tokens).unwrap().len() >= 3);
     f.write(10);
     f.delivered();
@@ -237,7 +238,7 @@ fn check_names_missing_and_forbidden_topics() {
 
 #[test]
 fn postgres_logins_work_and_a_rotated_password_reaches_every_connection() {
-    let (f, authority) = (Fixture::on(Postgres::start(), Kafka::shared()), Authority::default());
+    let (f, authority) = (Fixture::with_own_postgres(), Authority::default());
     f.db.execute(&format!("CREATE ROLE relay SUPERUSER LOGIN PASSWORD '{SECRET}'"));
     f.postgres.enable_tls(&authority, "db.test");
     let at = |host: &str, more: &str| {
@@ -260,8 +261,10 @@ fn postgres_logins_work_and_a_rotated_password_reaches_every_connection() {
     f.dir.write("password", SECRET);
     let (config, http) = Http::add_to(at("db.test", "").set("postgres.password_command", "cat password"));
     let mut relay = config.outbox(r#"after_publish = { set = "published_at = now()" }"#).start();
+    eventually("every connection to be open", || http.metric("replay_window_open") == Some(1.0));
     f.db.execute(&format!("ALTER ROLE relay PASSWORD 'new {SECRET}'"));
     f.db.execute("SELECT pg_terminate_backend(pid) FROM pg_stat_activity WHERE usename = 'relay'");
+    f.wait_until_slot_is_free();
     f.db.execute(&format!("SELECT pg_drop_replication_slot('{}_replay')", f.name));
     f.write(10);
     http.wait_for_readiness(503, "password authentication failed");
@@ -293,10 +296,10 @@ fn every_command_works_with_only_the_listed_rights() {
             .outbox(
                 r#"pending = "published_at IS NULL"
                    after_publish = { set = "published_at = now()" }
-                   prune = { column = "published_at", after = "1d" }"#,
+                   prune = { column = "published_at", after = "2m" }"#,
             );
         let run = |command: &str| config.run(&command.split(' ').collect::<Vec<_>>()).success();
-        let marked = || f.db.wait_until("NOT EXISTS (SELECT FROM outbox WHERE published_at IS NULL)");
+        let marked = || f.db.wait_until(ALL_MARKED);
 
         f.write(10);
         f.db.execute(
@@ -340,6 +343,7 @@ fn every_command_works_with_only_the_listed_rights() {
         f.delivered();
         marked();
         relay.stop();
+        f.wait_until_slot_is_free();
         run("teardown --yes").says("removed schema outboxd");
         assert_eq!(f.db.count("pg_replication_slots WHERE database = current_database()"), 0);
         eventually("the relay's own topic to go", || {

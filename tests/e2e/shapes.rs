@@ -54,6 +54,7 @@ impl Shape {
         let mut relay = run_written(&f);
         insert("3");
         f.wait_until_confirmed();
+        f.kafka.wait_for(&f.topic(self.topic), 2);
         f.db.wait_until(self.marked);
         relay.stop();
         assert_eq!(f.topics(), [f.topic(self.topic)]);

@@ -1,44 +1,64 @@
-//! Sizes that are too slow for the suite. `docs/parking.md` has the command.
+//! Sizes that are too slow for the suite. `CONTRIBUTING.md` has the command.
 
 use std::time::{Duration, Instant};
 
 use outboxd_tests::{Fixture, Kafka, Postgres, eventually_within};
 
-use crate::marking::{ALL_MARKED, MARK};
-use crate::parking::{NONE_PARKED, in_both_modes};
-use crate::pruning::{PRUNE, add_history};
+use crate::marking::MARK;
+use crate::parking::in_both_modes;
+use crate::pruning::{PRUNE, add_history, note_batches, pruning_without_kafka};
+use crate::replay::verify::finds_one_of_each_fault_and_repairs_only_the_missing;
+use crate::sizes::{self, LONG, MIB};
 
-const MIB: u64 = 1 << 20;
-const LONG: Duration = Duration::from_secs(600);
+#[test]
+#[ignore = "soak"]
+fn a_transaction_of_2_gb_takes_no_more_memory() {
+    sizes::large_transactions(210_000, 21_000);
+}
+
+#[test]
+#[ignore = "soak"]
+fn rollbacks_of_2_gb_take_no_more_memory_and_send_nothing() {
+    sizes::large_transactions(1000, 210_000);
+}
+
+#[test]
+#[ignore = "soak"]
+fn an_idle_outbox_lets_go_of_1_gib_of_unrelated_log() {
+    sizes::unrelated_log(1024 * MIB);
+}
+
+#[test]
+#[ignore = "soak"]
+fn an_update_of_a_million_unrelated_rows_takes_no_memory() {
+    sizes::unrelated_update(1_000_000);
+}
+
+#[test]
+#[ignore = "soak"]
+fn a_broker_that_is_frozen_for_a_minute_causes_no_livelock() {
+    let kafka = Kafka::start();
+    sizes::paused_broker(kafka.clone(), &kafka.brokers(), Duration::from_secs(60), |paused| {
+        if paused { kafka.freeze(1) } else { kafka.thaw(1) }
+    });
+}
 
 #[test]
 #[ignore = "soak"]
 fn parked_events_by_the_150_000_survive_a_restart_and_drain_within_48_mib() {
-    const EVENTS: u64 = 150_000;
-    in_both_modes(|f, config| {
-        let (config, late) = (config.outbox(MARK), f.topic("late"));
-        let mut relay = config.start();
-        f.load().topics(&[&late]).keys(1_000_000).padding(500).rows(10_000).write(EVENTS);
-        f.wait_until_confirmed();
-        assert_eq!(f.db.count("outboxd.parked"), EVENTS);
-        let parking = relay.stop().peak_rss;
-        let listing = config.run(&["parked", "list", "--json"]).success();
-        assert_eq!(listing.json().as_array().unwrap().len() as u64, EVENTS);
+    in_both_modes(|f, config| assert!(sizes::many_parked(f, config, 150_000, 500).1 <= 48 * MIB));
+}
 
-        let mut relay = config.start();
-        f.kafka.create_topic(&late, 3, &[]);
-        let started = Instant::now();
-        eventually_within(LONG, "the drain", || f.db.holds(NONE_PARKED));
-        let peaks = [parking, listing.peak_rss, relay.peak_rss()];
-        eprintln!(
-            "drained in {:.1?}; MiB parking, listing, draining: {:?}",
-            started.elapsed(),
-            peaks.map(|it| it / MIB)
-        );
-        f.delivered().exactly_once();
-        f.db.wait_until(ALL_MARKED);
-        assert!(peaks.iter().all(|peak| *peak <= 48 * MIB));
-    });
+#[test]
+#[ignore = "soak"]
+fn verify_finds_one_of_each_fault_among_a_million_events() {
+    finds_one_of_each_fault_and_repairs_only_the_missing(&Fixture::with_own_postgres(), 1_000_000);
+}
+
+#[test]
+#[ignore = "soak"]
+fn five_million_old_rows_are_pruned_while_kafka_is_down_and_no_unsent_one_is() {
+    pruning_without_kafka(5_000_000);
 }
 
 #[test]
@@ -83,15 +103,10 @@ fn an_event_of_100_mb_is_parked_retried_and_streamed_and_its_memory_returns() {
 #[test]
 #[ignore = "soak"]
 fn five_million_old_rows_are_pruned_with_no_index_while_events_flow() {
-    let f = Fixture::on(Postgres::start(), Kafka::shared());
+    let f = Fixture::with_own_postgres();
     f.db.execute("ALTER TABLE outbox DROP CONSTRAINT outbox_pkey; DROP INDEX outbox_pending");
     add_history(&f, 5_000_000);
-    f.db.execute(
-        "CREATE TABLE batches (size bigint, took interval);
-         CREATE FUNCTION note() RETURNS trigger LANGUAGE plpgsql AS $$ BEGIN
-             INSERT INTO batches SELECT count(*), clock_timestamp() - now() FROM gone; RETURN NULL; END $$;
-         CREATE TRIGGER note AFTER DELETE ON outbox REFERENCING OLD TABLE AS gone EXECUTE FUNCTION note()",
-    );
+    note_batches(&f);
     let mut relay = f.config().outbox("pending = false").outbox(PRUNE).start();
     let (started, writers) = (Instant::now(), f.load().rate(200).start());
     eventually_within(LONG, "the pass to end", || relay.logged("pruned") > 0);

@@ -48,6 +48,7 @@ fn a_killed_tail_leaves_nothing_either() {
 fn it_shows_the_record_that_the_relay_sends_and_leaves_its_slot_alone() {
     let f = Fixture::new();
     f.config().start().stop();
+    f.wait_until_slot_is_free();
     let confirmed = f.confirmed();
     let mut tail = f.config().set("kafka.brokers", "unused").spawn(&["tail", "--json", "--limit", "1"]);
     tail.wait_for_log("waiting for events");

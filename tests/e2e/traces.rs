@@ -76,7 +76,7 @@ fn a_collector_that_is_absent_or_silent_holds_up_no_event_and_costs_little_memor
         let mut relay = f.config().env(ENDPOINT, endpoint).start();
         insert(&f, EVENTS, &format!("00-{TRACE}-{PARENT}-01"));
         f.wait_until_confirmed();
-        assert_eq!(f.kafka.end_offsets(&f.events()).iter().sum::<i64>(), i64::from(EVENTS));
+        assert_eq!(f.kafka.written(&f.events()), u64::from(EVENTS));
         if endpoint.contains('@') {
             relay.wait_for_log("the collector did not take the spans");
         }

@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use crate::{
     Checker, Config, Database, Kafka, Load, Output, PATIENCE, Poller, Postgres, Process, Record, Report,
-    Scratch, outboxd_binary,
+    Scratch, Session, eventually, outboxd_binary,
 };
 
 /// On the shared servers, dropping it removes the database with its slots, the roles whose names
@@ -30,6 +30,11 @@ impl Fixture {
     /// On the shared servers, with no table.
     pub fn empty() -> Self {
         Self::empty_on(Postgres::shared(), Kafka::shared())
+    }
+
+    /// Like `new`, on a Postgres that nothing else uses.
+    pub fn with_own_postgres() -> Self {
+        Self::on(Postgres::start(), Kafka::shared())
     }
 
     pub fn on(postgres: Postgres, kafka: Kafka) -> Self {
@@ -69,8 +74,14 @@ impl Fixture {
         self.kafka.topics().into_iter().filter(|topic| topic.starts_with(&prefix)).collect()
     }
 
-    /// Relays the standard table, with `event_type` as the topic and `aggregate_id` as the key.
+    /// `minimal_config`, with time for a busy shared broker to create a topic before its events are parked.
     pub fn config(&self) -> Config {
+        let config = self.minimal_config();
+        if self.kafka.is_shared() { config.set("parking.topic_grace", "1m") } else { config }
+    }
+
+    /// Relays the standard table, with `event_type` as the topic and `aggregate_id` as the key.
+    pub fn minimal_config(&self) -> Config {
         let outbox =
             r#"outbox = [{ table = "public.outbox", topic = "{event_type}", key = "{aggregate_id}" }]"#;
         Config::parse(outbox, &self.dir)
@@ -111,10 +122,20 @@ impl Fixture {
 
     #[track_caller]
     pub fn insert_for(&self, topic: &str, key: &str, payload: &str) -> String {
-        self.db.value(&format!(
-            "INSERT INTO outbox (aggregate_type, aggregate_id, event_type, payload)
-             VALUES ('test', $v${key}$v$, $v${topic}$v$, $v${payload}$v$) RETURNING id"
-        ))
+        self.db.value(&format!("{} RETURNING id", insert_statement(topic, key, payload)))
+    }
+
+    /// The statement that `insert` runs, for a transaction of the test's own.
+    pub fn insert_sql(&self, key: &str, payload: &str) -> String {
+        insert_statement(&self.events(), key, payload)
+    }
+
+    /// Inserts an event in a transaction that stays open.
+    #[track_caller]
+    pub fn begin_insert(&self, key: &str, payload: &str) -> Session {
+        let session = self.db.session();
+        session.execute(&format!("BEGIN; {}", self.insert_sql(key, payload)));
+        session
     }
 
     /// The records of `events`, by partition and offset, once there are at least `count`.
@@ -158,6 +179,14 @@ impl Fixture {
         self.compare(PATIENCE).assert_clean()
     }
 
+    /// Asserts that exactly this many events are missing. Those of a Kafka transaction become
+    /// readable only a moment after its commit, so it waits for the others.
+    #[track_caller]
+    pub fn delivered_all_but(&self, missing: u64) {
+        let report = eventually("the other events", || Some(self.check()).filter(|it| it.missing <= missing));
+        assert_eq!(report.missing, missing, "{report}");
+    }
+
     #[track_caller]
     fn compare(&self, patience: Duration) -> Report {
         let mut checker = self.checker();
@@ -194,15 +223,34 @@ impl Fixture {
         ));
     }
 
-    /// Waits until Postgres has noticed that no relay holds the slot.
+    /// Waits until Postgres has sent the relay everything committed so far.
+    #[track_caller]
+    pub fn wait_until_read(&self) {
+        let sender = format!("pg_stat_replication WHERE pid = (SELECT active_pid FROM {})", self.slot());
+        self.db.wait_until(&format!("(SELECT sent_lsn FROM {sender}) >= '{}'", self.db.lsn()));
+    }
+
+    /// Waits until Postgres has noticed that no relay holds the slot, and has finished any move of the
+    /// replay window's.
     #[track_caller]
     pub fn wait_until_slot_is_free(&self) {
-        self.db.wait_until(&format!("SELECT NOT active FROM {}", self.slot()));
+        let window = format!("pg_replication_slots WHERE slot_name = '{}_replay' AND active", self.name);
+        self.db.wait_until(&format!(
+            "SELECT NOT active AND NOT EXISTS (SELECT FROM {window}) FROM {}",
+            self.slot()
+        ));
     }
 
     fn slot(&self) -> String {
         format!("pg_replication_slots WHERE slot_name = '{}'", self.name)
     }
+}
+
+fn insert_statement(topic: &str, key: &str, payload: &str) -> String {
+    format!(
+        "INSERT INTO outbox (aggregate_type, aggregate_id, event_type, payload)
+         VALUES ('test', $v${key}$v$, $v${topic}$v$, $v${payload}$v$)"
+    )
 }
 
 impl Drop for Fixture {

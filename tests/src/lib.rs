@@ -12,8 +12,8 @@
 //! ```
 //!
 //! A failing test prints the logs of everything that it started. A test that breaks a server, reads
-//! cluster-wide figures or keeps a write transaction open for long (which holds up the creation of
-//! every slot) starts its own: `Fixture::on(Postgres::start(), Kafka::shared())`.
+//! cluster-wide figures, locks a shared catalog or keeps a write transaction open for long (which holds
+//! up the creation of every slot) starts its own, as `Fixture::with_own_postgres()` does.
 
 mod certificates;
 mod checker;
@@ -29,6 +29,7 @@ mod pooler;
 mod postgres;
 mod process;
 mod proxy;
+mod scratch;
 mod wait;
 
 pub use certificates::{Authority, Identity};
@@ -42,6 +43,7 @@ pub use load::{Load, Writers};
 pub use net::{free_port, http_get};
 pub use poller::Poller;
 pub use postgres::{Postgres, PostgresBuilder};
-pub use process::{Output, Process, Scratch, Signal, cpu_time, repository};
+pub use process::{Output, Process, Signal, cpu_time, repository};
 pub use proxy::Proxy;
+pub use scratch::Scratch;
 pub use wait::{PATIENCE, block_on, eventually, eventually_within, throughout};

@@ -9,7 +9,7 @@ use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
 use crate::net::LOOPBACK;
-use crate::process::{run, server_script};
+use crate::process::{run, server_script, while_held_still};
 use crate::{Authority, Database, Process, Proxy, Scratch, Session, Signal, eventually, free_port};
 
 /// A handle on a server. One that a test started is stopped with its last handle.
@@ -164,6 +164,9 @@ impl Postgres {
         let before: String = admin.value("SELECT pg_conf_load_time()");
         admin.execute("SELECT pg_reload_conf()");
         admin.wait_until(&format!("pg_conf_load_time() > '{before}'"));
+        // A new connection is taken only once every process has been told. The checkpointer, which
+        // decides whether commits wait for a standby, reads the settings before it starts work.
+        self.admin().execute("CHECKPOINT");
     }
 
     /// Replaces pg_hba.conf, except that `postgres` still needs no password.
@@ -246,17 +249,11 @@ impl Postgres {
 
     /// Copies the data folder as a snapshot of the disk would, with every process held still.
     pub fn copy_disk(&self) -> PathBuf {
-        let (server, admin) = (self.own(), self.admin());
+        let server = self.own();
         let copy = server.scratch.path().join(server.scratch.numbered("disk"));
-        let pids = admin.column("SELECT pid FROM pg_stat_activity WHERE pid <> pg_backend_pid()");
-        // One may have ended meanwhile.
-        let signal = |signal| {
-            let pids = pids.iter().filter_map(|pid| rustix::process::Pid::from_raw(pid.parse().ok()?));
-            pids.for_each(|pid| _ = rustix::process::kill_process(pid, signal));
-        };
-        signal(Signal::STOP);
-        run(Command::new("cp").arg("-a").arg(server.dir().join("data")).arg(&copy));
-        signal(Signal::CONT);
+        while_held_still(self.pid(), || {
+            run(Command::new("cp").arg("-a").arg(server.dir().join("data")).arg(&copy));
+        });
         copy
     }
 

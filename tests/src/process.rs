@@ -1,18 +1,17 @@
-//! Child processes and the folders that hold their logs.
+//! Child processes.
 
-use std::fs::{self, File, Permissions};
-use std::os::unix::fs::PermissionsExt;
+use std::fs::{self, File};
 use std::path::{Path, PathBuf};
 use std::process::{Child, Command, ExitStatus, Stdio};
-use std::sync::atomic::{AtomicUsize, Ordering};
-use std::sync::{Arc, LazyLock, mpsc};
+use std::sync::{LazyLock, mpsc};
 use std::time::Duration;
 use std::{io, thread};
 
 pub use rustix::process::Signal;
 use rustix::process::{Pid, kill_process};
 
-use crate::{PATIENCE, eventually, eventually_within};
+use crate::scratch::read;
+use crate::{PATIENCE, Scratch, eventually, eventually_within};
 
 /// The root of this repository.
 pub fn repository() -> &'static Path {
@@ -37,73 +36,6 @@ pub(crate) fn run(command: &mut Command) -> String {
         String::from_utf8_lossy(&output.stderr)
     );
     stdout
-}
-
-/// A temporary folder. If a test fails, the newest logs in it are printed, and with
-/// `OUTBOXD_KEEP` set it stays.
-#[derive(Clone)]
-pub struct Scratch(Arc<Folder>);
-
-struct Folder {
-    dir: tempfile::TempDir,
-    files: AtomicUsize,
-}
-
-impl Default for Scratch {
-    fn default() -> Self {
-        let dir = tempfile::Builder::new().prefix("outboxd-test-").tempdir().unwrap();
-        // Under root, Postgres runs as another user.
-        fs::set_permissions(&dir, Permissions::from_mode(0o755)).unwrap();
-        Self(Arc::new(Folder { dir, files: AtomicUsize::new(0) }))
-    }
-}
-
-impl Scratch {
-    pub fn path(&self) -> &Path {
-        self.0.dir.path()
-    }
-
-    /// Writes a file and returns its path.
-    pub fn write(&self, name: &str, contents: impl AsRef<[u8]>) -> PathBuf {
-        let path = self.path().join(name);
-        fs::write(&path, contents).unwrap();
-        path
-    }
-
-    /// A file name that no other call returns. Names sort by age.
-    pub(crate) fn numbered(&self, name: &str) -> String {
-        format!("{:04}-{name}", self.0.files.fetch_add(1, Ordering::Relaxed))
-    }
-}
-
-impl Drop for Folder {
-    fn drop(&mut self) {
-        if !thread::panicking() {
-            return;
-        }
-        if std::env::var_os("OUTBOXD_KEEP").is_some() {
-            self.dir.disable_cleanup(true);
-            eprintln!("kept {}", self.dir.path().display());
-        }
-        let entries = fs::read_dir(&self.dir).into_iter().flatten().flatten().map(|entry| entry.path());
-        let mut logs: Vec<_> = entries.filter(|path| path.extension().is_some_and(|e| e == "log")).collect();
-        logs.sort();
-        for log in last(&logs, 6) {
-            let text = read(log);
-            eprintln!("---- {} ----", log.file_name().unwrap_or_default().display());
-            for line in last(&text.lines().collect::<Vec<_>>(), 40) {
-                eprintln!("{line:.600}");
-            }
-        }
-    }
-}
-
-fn last<T>(items: &[T], count: usize) -> &[T] {
-    &items[items.len().saturating_sub(count)..]
-}
-
-fn read(path: &Path) -> String {
-    String::from_utf8_lossy(&fs::read(path).unwrap_or_default()).into_owned()
 }
 
 /// A running program. It is killed on drop, and also if the test process itself is killed.
@@ -281,10 +213,32 @@ fn spawn_from_lasting_thread(command: Command) -> io::Result<Child> {
 
 /// User and system time of a process and of the children it has reaped, or `None` once it is gone.
 pub fn cpu_time(pid: u32) -> Option<Duration> {
-    let stat = fs::read_to_string(format!("/proc/{pid}/stat")).ok()?;
-    let fields = stat.rsplit_once(") ")?.1.split(' ');
-    let ticks: u64 = fields.skip(11).take(4).map(|field| field.parse::<u64>().unwrap()).sum();
+    let ticks: u64 = stat(pid)?[11..15].iter().map(|field| field.parse::<u64>().unwrap()).sum();
     Some(Duration::from_millis(ticks * 1000 / rustix::param::clock_ticks_per_second()))
+}
+
+/// Runs `action` with a process and all its children stopped.
+pub(crate) fn while_held_still(pid: u32, action: impl FnOnce()) {
+    // A child may have ended meanwhile.
+    let send = |pid: u32, signal| _ = kill_process(Pid::from_raw(pid.cast_signed()).unwrap(), signal);
+    send(pid, Signal::STOP);
+    eventually("the parent to stop", || stat(pid).unwrap()[0] == "T");
+    let all =
+        fs::read_dir("/proc").unwrap().flatten().filter_map(|entry| entry.file_name().to_str()?.parse().ok());
+    let children: Vec<u32> =
+        all.filter(|&other| stat(other).is_some_and(|it| it[1] == pid.to_string())).collect();
+    for &child in &children {
+        send(child, Signal::STOP);
+        eventually("a child to stop", || stat(child).is_none_or(|it| it[0] == "T" || it[0] == "Z"));
+    }
+    action();
+    children.into_iter().chain([pid]).for_each(|pid| send(pid, Signal::CONT));
+}
+
+/// The fields of `/proc/PID/stat` from the state on.
+fn stat(pid: u32) -> Option<Vec<String>> {
+    let stat = fs::read_to_string(format!("/proc/{pid}/stat")).ok()?;
+    Some(stat.rsplit_once(") ")?.1.split(' ').map(str::to_owned).collect())
 }
 
 /// What a finished process left.

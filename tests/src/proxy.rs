@@ -47,7 +47,7 @@ enum Direction {
 }
 
 impl Proxy {
-    pub fn to(port: u16) -> Self {
+    pub(crate) fn to(port: u16) -> Self {
         Self::start(&[port], false)
     }
 
@@ -75,11 +75,6 @@ impl Proxy {
     /// `host:port`, or several with commas between them.
     pub fn address(&self) -> String {
         self.0.routes.iter().map(|route| format!("{LOOPBACK}:{}", route.port)).collect::<Vec<_>>().join(",")
-    }
-
-    /// How many connections were made so far.
-    pub fn connections(&self) -> usize {
-        self.0.state.lock().unwrap().connections.len()
     }
 
     /// Closes the open connections. New ones work.

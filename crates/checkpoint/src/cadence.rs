@@ -1,3 +1,5 @@
+//! When to store a checkpoint.
+
 use std::time::{Duration, Instant};
 
 use outboxd_decoder::Lsn;

@@ -1,3 +1,5 @@
+//! Which position is safe to store.
+
 use std::collections::VecDeque;
 
 use crate::Progress;

@@ -1,3 +1,5 @@
+//! Places in the log, for checkpoints and for records.
+
 use std::fmt;
 use std::str::FromStr;
 

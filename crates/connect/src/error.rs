@@ -103,8 +103,6 @@ impl From<io::Error> for Failure {
 #[derive(Clone, Debug, Default, thiserror::Error)]
 #[error("{}", with_hint(.message, .hint.as_deref()))]
 pub struct ServerError {
-    /// Never localised: `ERROR`, `FATAL`, `WARNING` and so on.
-    pub severity: String,
     /// The SQLSTATE.
     pub code: String,
     pub message: String,
@@ -121,8 +119,6 @@ impl ServerError {
             // Errors raised before the login ends are in the server's encoding.
             let value = String::from_utf8_lossy(field.value_bytes()).into_owned();
             match field.type_() {
-                b'V' => error.severity = value,
-                b'S' if error.severity.is_empty() => error.severity = value,
                 b'C' => error.code = value,
                 b'M' => error.message = value,
                 b'D' => error.detail = Some(value),

@@ -21,13 +21,6 @@ pub enum Socket {
     Tls(SslStream<TcpStream>),
 }
 
-impl Socket {
-    /// True with and without TLS.
-    pub fn is_tcp(&self) -> bool {
-        !matches!(self, Self::Unix(_))
-    }
-}
-
 pub(crate) async fn dial(address: IpAddr, port: u16, options: &Options) -> io::Result<TcpStream> {
     let stream = TcpStream::connect((address, port)).await?;
     stream.set_nodelay(true)?;

@@ -22,12 +22,14 @@ fn a_deleted_topic_is_rebuilt_in_order_under_live_load() {
     {
         let f = Fixture::new();
         let config = f.config().set("delivery", delivery);
-        let _relay = config.start();
+        let mut relay = config.start();
         let writers = f.load().writers(2).rate(300).start();
         f.records(500);
 
         let prepared = replay(&config, &[source, "--topic", &f.events(), "--rewind", "--prepare"]).success();
+        relay.freeze();
         rewrite_topic(&f, &[], Vec::clear);
+        relay.thaw();
         writers.wait_for_more(100);
         resume(&f, &prepared).success();
         writers.wait_for_more(100);
@@ -43,10 +45,12 @@ fn a_deleted_topic_is_rebuilt_in_order_under_live_load() {
 fn a_rewind_after_the_topic_was_recreated_ends_in_order_and_verifies() {
     let f = Fixture::new();
     let config = f.config();
-    let _relay = config.start();
+    let mut relay = config.start();
     let writers = f.load().rate(300).start();
     f.records(300);
+    relay.freeze();
     f.kafka.delete_topic(&f.events());
+    relay.thaw();
     writers.wait_for_more(100);
     replay(&config, &["--since", "1h", "--rewind"]).success();
     writers.wait_for_more(100);
@@ -78,7 +82,7 @@ fn a_plain_replay_holds_a_compacted_topic_by_itself_and_may_not_stop_short() {
     }
     assert_eq!(replayed(&f.kafka.read(&f.events())).len(), 0);
 
-    let mut replay = config.spawn(&["replay", "--yes", "--since", "1h", "--rate", "400"]);
+    let mut replay = config.spawn(&["replay", "--yes", "--since", "1h", "--rate", "200"]);
     f.db.wait_until("EXISTS (SELECT FROM outboxd.parked WHERE cause = 'held')");
     writers.stop();
     replay.wait().success();

@@ -16,6 +16,7 @@ fn the_checkpoint_after_50_gives_exactly_51_to_100_though_the_rows_are_gone_and_
         let after_50 = checkpoint(&f);
         (51..=100).for_each(|number| insert_numbers(&f, &format!("k{}", number % 7), [number]));
         let originals = f.records(100);
+        f.wait_until_confirmed();
         f.db.execute("DELETE FROM outbox");
         f.db.execute("VACUUM FULL outbox");
 
@@ -89,6 +90,7 @@ fn a_range_that_cannot_be_served_whole_is_refused_with_what_can() {
     let mut relay = f.config().set("replay.window", "1s").start();
     let early = checkpoint(&f);
     insert_numbers(&f, "a", 1..=3);
+    f.records(3);
     let is_past = || {
         let listed = f.config().json(&["checkpoints"]);
         listed.as_array().unwrap().iter().any(|line| line["lsn"] == *early && line["replayable"] == false)
@@ -180,9 +182,8 @@ fn a_replay_goes_on_from_what_was_acknowledged_when_its_connections_are_cut() {
     let _relay = f.config().start();
     f.load().padding(20_000).write(300);
     let config = f.config().set("postgres.url", f.db.url_via(&proxy));
-    let mut replay =
-        config.spawn(&["replay", "--yes", "--since", "1h", "--rate", "100", "--to-topic", &copy]);
-    f.kafka.wait_for(&copy, 10);
+    let mut replay = config.spawn(&["replay", "--yes", "--since", "1h", "--rate", "50", "--to-topic", &copy]);
+    eventually("the replay to be under way", || f.kafka.written(&copy) >= 10);
     proxy.cut();
     replay.wait().success().says("going on from the last acknowledged record");
     f.checker().delivered_to(&f.kafka, &[&copy]);

@@ -3,7 +3,7 @@
 mod holds;
 mod log;
 mod table;
-mod verify;
+pub(crate) mod verify;
 mod window;
 
 use std::collections::BTreeMap;

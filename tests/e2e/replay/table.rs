@@ -45,11 +45,7 @@ fn no_row_that_committed_after_the_position_is_left_out() {
 
     insert_numbers(&f, "a", [1]);
     f.wait_until_confirmed();
-    let long = f.db.session();
-    long.execute(&format!(
-        "BEGIN; INSERT INTO outbox (aggregate_type, aggregate_id, event_type, payload) VALUES ('test', 'b', '{}', '2')",
-        f.events()
-    ));
+    let long = f.begin_insert("b", "2");
     insert_numbers(&f, "a", [3]);
     let position = sampled_position(&f);
     long.execute("COMMIT");

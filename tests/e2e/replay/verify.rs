@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use outboxd_tests::{Fixture, Kafka, Postgres, Record, block_on};
+use outboxd_tests::{Fixture, Record, block_on};
 use rdkafka::admin::AdminOptions;
 use rdkafka::{Offset, TopicPartitionList};
 use serde_json::Value;
@@ -30,7 +30,7 @@ fn deliver(f: &Fixture, write: impl FnOnce()) {
     relay.stop();
 }
 
-fn finds_one_of_each_fault_and_repairs_only_the_missing(f: &Fixture, events: u64) {
+pub(crate) fn finds_one_of_each_fault_and_repairs_only_the_missing(f: &Fixture, events: u64) {
     deliver(f, || f.load().rows(events / 100).write(events));
     let mut ids = Vec::new();
     rewrite_topic(f, &[], |records| {
@@ -59,15 +59,6 @@ fn finds_one_of_each_fault_and_repairs_only_the_missing(f: &Fixture, events: u64
 #[test]
 fn finds_one_missing_one_altered_and_one_repeated_event_where_the_counts_agree() {
     finds_one_of_each_fault_and_repairs_only_the_missing(&Fixture::new(), 3000);
-}
-
-#[test]
-#[ignore = "takes minutes"]
-fn finds_them_among_a_million() {
-    finds_one_of_each_fault_and_repairs_only_the_missing(
-        &Fixture::on(Postgres::start(), Kafka::shared()),
-        1_000_000,
-    );
 }
 
 #[test]

@@ -59,7 +59,7 @@ fn the_window_fails_over_where_the_relays_slot_does() {
 
 #[test]
 fn an_invalidated_window_is_reported_and_replaced_and_the_relay_loses_nothing() {
-    let f = Fixture::on(Postgres::start(), Kafka::shared());
+    let f = Fixture::with_own_postgres();
     let mut relay = f.config().start();
     for _ in 0..6 {
         f.db.execute("SELECT pg_logical_emit_message(true, 'noise', ''), pg_switch_wal()");

@@ -56,6 +56,11 @@ impl Kafka {
         self.partitions(topic, |partition| eventually("a partition's end offset", || end(partition.id())))
     }
 
+    /// How many records the topic has taken, committed or not. Far quicker than reading them.
+    pub fn written(&self, topic: &str) -> u64 {
+        self.end_offsets(topic).iter().sum::<i64>() as u64
+    }
+
     #[track_caller]
     pub fn create_topic(&self, topic: &str, partitions: i32, settings: &[(&str, &str)]) {
         self.create_topics(&[topic], partitions, settings);
@@ -95,6 +100,7 @@ impl Kafka {
         described.unwrap().remove(0).ok()?.get(name)?.value.clone()
     }
 
+    /// Freeze any relay that writes to it first, or the broker may create it again before it is seen gone.
     #[track_caller]
     pub fn delete_topic(&self, topic: &str) {
         block_on(self.admin().delete_topics(&[topic], &options())).unwrap().remove(0).unwrap();

@@ -126,7 +126,11 @@ impl KafkaBuilder {
         let listeners = broker.listeners.iter().map(|(name, port)| format!("{name}://{LOOPBACK}:{port}"));
         let listeners = listeners.collect::<Vec<_>>().join(",");
         // A dead broker is noticed, and leadership returns to a restarted one, within seconds.
-        let prompt = "broker.session.timeout.ms=4000\nleader.imbalance.check.interval.seconds=1";
+        // A lone broker has no successor, and a busy machine should not get it fenced.
+        let prompt = match self.brokers {
+            1 => "",
+            _ => "broker.session.timeout.ms=4000\nleader.imbalance.check.interval.seconds=1",
+        };
         let extra =
             broker.scratch.write("extra", format!("listeners={listeners}\n{prompt}\n{}", self.properties));
         run(server_script("kafka-init")

@@ -1,22 +1,14 @@
 //! Changes that make Postgres leave rows out silently, and their harmless neighbours.
 
+mod partitions;
+
 use outboxd_tests::{Config, Fixture, Kafka, Postgres};
 
 use crate::recover::{MARKING, deliver_and_stop, recover};
 
 /// Stands for a batch of events among the statements of a scenario. `$P` is the publication.
 const WRITE: &str = "write";
-const TABLE: &str = include_str!("../../sql/outbox.sql");
-/// Events go to `early` until `created_at` gets a later default.
-const PARTITIONED: &str = "ALTER TABLE outbox RENAME TO model;
-    CREATE TABLE outbox (LIKE model INCLUDING DEFAULTS, era int DEFAULT 1, PRIMARY KEY (id, era)) PARTITION BY LIST (era);
-    CREATE TABLE early PARTITION OF outbox FOR VALUES IN (1)";
-const NEXT_ERA: &str = "ALTER TABLE outbox ALTER era SET DEFAULT 2";
-const DETACHED: &str =
-    "CREATE TABLE late (LIKE outbox INCLUDING DEFAULTS); ALTER TABLE late ALTER era SET DEFAULT 2";
-const ATTACH: &str = "ALTER TABLE outbox ATTACH PARTITION late FOR VALUES IN (2)";
-const FILL_LATE: &str =
-    "INSERT INTO late (aggregate_type, aggregate_id, event_type) VALUES ('a', 'late', '$P.events')";
+const TABLE: &str = include_str!("../../../sql/outbox.sql");
 
 fn perform(f: &Fixture, steps: &[&str]) {
     for step in steps {
@@ -66,16 +58,17 @@ fn silent_loss(
 
 /// Makes the changes under a running relay, then under a stopped one.
 #[track_caller]
-fn harmless(before: &[&str], changes: &[&str]) {
+fn harmless(postgres: &Postgres, before: &[&str], changes: &[&str]) {
     for is_running in [true, false] {
-        let f = Fixture::new();
+        let f = Fixture::on(postgres.clone(), Kafka::shared());
         perform(&f, before);
         deliver_and_stop(&f, &f.config());
         let relay = is_running.then(|| f.config().start());
         for change in changes {
             perform(&f, &[change, WRITE]);
             if is_running {
-                f.delivered();
+                // The next change's locks may make a checkpoint fail, which would repeat its events.
+                f.wait_until_confirmed();
             }
         }
         let mut relay = relay.unwrap_or_else(|| f.config().start());
@@ -143,54 +136,6 @@ fn column_list_added() {
 }
 
 #[test]
-fn unlogged_partition() {
-    let change = ["CREATE UNLOGGED TABLE late PARTITION OF outbox FOR VALUES IN (2)", NEXT_ERA, WRITE];
-    silent_loss(
-        Fixture::new,
-        &[PARTITIONED],
-        &change,
-        "is unlogged",
-        Some("ALTER TABLE public.late SET LOGGED"),
-    );
-}
-
-#[test]
-fn partition_unlogged_for_a_while() {
-    let change = ["ALTER TABLE early SET UNLOGGED", WRITE, "ALTER TABLE early SET LOGGED", WRITE];
-    silent_loss(Fixture::new, &[PARTITIONED], &change, "unlogged for a while", None);
-}
-
-#[test]
-fn partition_attached_with_rows_from_before_the_stored_position() {
-    silent_loss(Fixture::new, &[PARTITIONED, DETACHED], &[FILL_LATE, ATTACH], "already held rows", None);
-
-    let f = Fixture::new();
-    perform(&f, &[PARTITIONED, DETACHED, FILL_LATE]);
-    deliver_and_stop(&f, &f.config());
-    perform(&f, &[ATTACH]);
-    recover(&f, &f.config(), "already held rows");
-}
-
-#[test]
-fn partition_created_filled_and_attached_in_one_transaction() {
-    let change = format!("{DETACHED}; {FILL_LATE}; {ATTACH}");
-    silent_loss(Fixture::new, &[PARTITIONED], &[&change], "already held rows", None);
-}
-
-#[test]
-fn partition_written_to_and_emptied_before_it_is_attached() {
-    let f = Fixture::new();
-    perform(&f, &[PARTITIONED]);
-    let mut relay = f.config().start();
-    perform(&f, &[DETACHED, FILL_LATE, "DELETE FROM late", ATTACH, NEXT_ERA, WRITE]);
-    if f.postgres.major_version() == 14 {
-        relay.wait().exited(3);
-        recover(&f, &f.config(), "Postgres 14 then leaves its rows out");
-    }
-    f.delivered();
-}
-
-#[test]
 fn adopted_publication_is_never_altered() {
     let adopt = ["CREATE PUBLICATION $P FOR TABLE outbox"];
     let change = ["ALTER PUBLICATION $P DROP TABLE outbox", WRITE];
@@ -203,28 +148,6 @@ fn table_set_unlogged_under_a_publication_of_all_tables() {
     let (adopt, change) =
         (["CREATE PUBLICATION $P FOR ALL TABLES"], ["ALTER TABLE outbox SET UNLOGGED", WRITE]);
     silent_loss(Fixture::new, &adopt, &change, "is unlogged", Some("ALTER TABLE public.outbox SET LOGGED"));
-}
-
-#[test]
-fn partition_that_came_and_went_unseen_under_leaf_names() {
-    for removal in ["DROP TABLE late", "ALTER TABLE outbox DETACH PARTITION late"] {
-        let f = Fixture::new();
-        perform(&f, &[PARTITIONED, "CREATE PUBLICATION $P FOR TABLE outbox"]);
-        deliver_and_stop(&f, &f.config());
-        let add = "CREATE TABLE late PARTITION OF outbox FOR VALUES IN (2)";
-        perform(&f, &[add, NEXT_ERA, WRITE, removal, "ALTER TABLE outbox ALTER era SET DEFAULT 1"]);
-        assert_eq!(recover(&f, &f.config(), "looks like a partition")["from_log"], 20);
-    }
-}
-
-#[test]
-fn a_look_alike_table_under_a_publication_of_all_tables_is_not_ours() {
-    let f = Fixture::new();
-    perform(&f, &[PARTITIONED, "CREATE PUBLICATION $P FOR ALL TABLES"]);
-    deliver_and_stop(&f, &f.config());
-    perform(&f, &[DETACHED, FILL_LATE, WRITE]);
-    let _relay = f.config().start();
-    f.delivered().exactly_once();
 }
 
 #[test]
@@ -287,6 +210,7 @@ fn mapped_column_gone_for_a_while() {
     }
 }
 
+/// Needs a server of its own, since VACUUM FULL also locks the catalogs that all databases share.
 const UPKEEP: [&str; 9] = [
     "ALTER TABLE outbox ADD note text",
     "ALTER TABLE outbox ADD dice float DEFAULT random()",
@@ -301,32 +225,12 @@ const UPKEEP: [&str; 9] = [
 
 #[test]
 fn upkeep_of_a_table_is_harmless() {
-    harmless(&[], &UPKEEP);
+    harmless(&Postgres::start(), &[], &UPKEEP);
 }
 
 #[test]
 fn upkeep_under_a_publication_of_all_tables_is_harmless() {
-    harmless(&["CREATE PUBLICATION $P FOR ALL TABLES"], &UPKEEP);
-}
-
-const ROTATION: [&str; 7] = [
-    "VACUUM FULL outbox",
-    DETACHED,
-    ATTACH,
-    NEXT_ERA,
-    "ALTER TABLE late RENAME TO current",
-    "CREATE TABLE later PARTITION OF outbox FOR VALUES IN (3); ALTER TABLE outbox ALTER era SET DEFAULT 3",
-    "ALTER TABLE outbox DETACH PARTITION early; DROP TABLE early",
-];
-
-#[test]
-fn rotating_partitions_is_harmless() {
-    harmless(&[PARTITIONED], &ROTATION);
-}
-
-#[test]
-fn rotating_partitions_under_leaf_names_is_harmless() {
-    harmless(&[PARTITIONED, "CREATE PUBLICATION $P FOR TABLE outbox"], &ROTATION);
+    harmless(&Postgres::start(), &["CREATE PUBLICATION $P FOR ALL TABLES"], &UPKEEP);
 }
 
 #[test]
@@ -387,8 +291,10 @@ fn a_table_joins_and_leaves_the_configuration() {
 
 #[test]
 fn it_is_never_a_synchronous_standby() {
-    let f = Fixture::on(Postgres::start(), Kafka::shared());
+    let f = Fixture::with_own_postgres();
     let mut relay = f.config().start();
+    f.write(10);
+    f.wait_until_confirmed();
     f.postgres.set("synchronous_standby_names", "*");
     relay.wait_for_log("would make the relay a synchronous standby");
     f.db.wait_until("NOT EXISTS (SELECT FROM pg_stat_replication)");
@@ -419,14 +325,10 @@ fn row_level_security_cannot_shorten_a_recovery() {
 
 #[test]
 fn prepared_transactions_count_when_they_commit() {
-    let f = Fixture::on(Postgres::start(), Kafka::shared());
+    let f = Fixture::with_own_postgres();
     let mut relay = f.config().start();
     for name in ["kept", "undone"] {
-        f.db.execute(&format!(
-            "BEGIN; INSERT INTO outbox (aggregate_type, aggregate_id, event_type) VALUES ('a', 'b', '{}');
-             PREPARE TRANSACTION '{name}'",
-            f.events()
-        ));
+        f.begin_insert("k", "{}").execute(&format!("PREPARE TRANSACTION '{name}'"));
     }
     f.write(20);
     f.delivered();
