@@ -2,18 +2,11 @@
 
 use std::io::{self, IsTerminal, Write};
 
-use outboxd_relay::Error;
 use tokio::signal::unix::{SignalKind, signal};
 use tokio_util::sync::CancellationToken;
 
-/// Asks before publishing again or destroying. Without a terminal, only `--yes` will do.
-pub(crate) fn confirm(question: &str, yes: bool) -> anyhow::Result<()> {
-    if yes {
-        return Ok(());
-    }
-    if !io::stdin().is_terminal() {
-        return Err(Error::Config(format!("{question} There is no terminal to ask on, so pass --yes")).into());
-    }
+/// Fails unless the answer is yes.
+pub(crate) fn insist(question: &str) -> anyhow::Result<()> {
     anyhow::ensure!(ask(question)?, "cancelled; nothing was changed");
     Ok(())
 }

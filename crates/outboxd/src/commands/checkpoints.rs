@@ -6,7 +6,7 @@ use outboxd_checkpoint::EventPosition;
 use outboxd_checkpoint::history::{self, Checkpoint};
 use outboxd_relay::window::{self, Window};
 
-use super::ConfigFile;
+use super::{ConfigFile, Output};
 use crate::terminal;
 
 #[derive(clap::Args)]
@@ -17,9 +17,8 @@ pub(super) struct Args {
     /// List all of them
     #[arg(long)]
     all: bool,
-    /// Print the result as JSON
-    #[arg(long)]
-    json: bool,
+    #[command(flatten)]
+    output: Output,
 }
 
 const SHOWN: usize = 20;
@@ -37,7 +36,10 @@ struct Line {
     is_mid_transaction: bool,
 }
 
-pub(super) async fn execute(file: &ConfigFile, Args { limit, all, json }: Args) -> anyhow::Result<ExitCode> {
+pub(super) async fn execute(
+    file: &ConfigFile,
+    Args { limit, all, output }: Args,
+) -> anyhow::Result<ExitCode> {
     let deployment = file.connect().await?;
     let state = deployment.ready_state().await?;
     let window = window::status(&deployment, &state).await?;
@@ -52,9 +54,9 @@ pub(super) async fn execute(file: &ConfigFile, Args { limit, all, json }: Args) 
             && matches!(&window, Window::Open(reach) if position.lsn >= reach.from),
         is_mid_transaction: position.ordinal > 0,
     };
-    let limit = limit.unwrap_or(if all || json { usize::MAX } else { SHOWN });
+    let limit = limit.unwrap_or(if all || output.json { usize::MAX } else { SHOWN });
     let lines: Vec<_> = checkpoints.iter().take(limit).map(line).collect();
-    if json {
+    if output.json {
         terminal::print_json(&lines)?;
         return Ok(ExitCode::SUCCESS);
     }

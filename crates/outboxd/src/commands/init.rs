@@ -13,7 +13,7 @@ use outboxd_init::{Answers, Connector, Flag, Plan, Question, STANDARD_TABLE};
 use outboxd_relay::{Deployment, Error};
 use secrecy::ExposeSecret;
 
-use super::ConfigFile;
+use super::{ConfigFile, Output};
 use crate::terminal;
 
 #[derive(clap::Args)]
@@ -39,9 +39,8 @@ pub(super) struct Args {
     /// Replace an existing configuration file
     #[arg(long, alias = "yes")]
     force: bool,
-    /// Print the result as JSON
-    #[arg(long)]
-    json: bool,
+    #[command(flatten)]
+    output: Output,
     #[command(flatten, next_help_heading = "In place of a guess")]
     guesses: Guesses,
 }
@@ -115,7 +114,7 @@ pub(super) async fn execute(file: &ConfigFile, args: Args) -> anyhow::Result<Exi
                 path.display()
             )));
         }
-        terminal::confirm(&format!("Replace {}?", path.display()), false)?;
+        terminal::insist(&format!("Replace {}?", path.display()))?;
     }
     let plan = plan(&args, path).await?;
     if args.print_sql {
@@ -128,16 +127,13 @@ pub(super) async fn execute(file: &ConfigFile, args: Args) -> anyhow::Result<Exi
         return Ok(ExitCode::SUCCESS);
     }
     write(&plan, path).await?;
-    if args.json {
-        terminal::print_json(&serde_json::json!({
-            "file": path.display().to_string(),
-            "created_table": plan.needs_table,
-            "settings": plan.findings,
-            "unset_variables": plan.unset,
-        }))?;
-    } else {
-        report(&plan, path)?;
-    }
+    let json = serde_json::json!({
+        "file": path.display().to_string(),
+        "created_table": plan.needs_table,
+        "settings": plan.findings,
+        "unset_variables": plan.unset,
+    });
+    args.output.print(&json, report(&plan, file))?;
     Ok(ExitCode::SUCCESS)
 }
 
@@ -199,19 +195,16 @@ async fn write(plan: &Plan, path: &Path) -> anyhow::Result<()> {
     Ok(execute("COMMIT").await?)
 }
 
-fn report(plan: &Plan, path: &Path) -> io::Result<()> {
-    if !plan.findings.is_empty() {
-        plan.findings.iter().try_for_each(terminal::print)?;
-        terminal::print("")?;
-    }
-    if plan.needs_table {
-        terminal::print("Created table outbox.")?;
-    }
-    terminal::print(format!("Wrote {}:\n\n{}", path.display(), plan.draft))?;
-    plan.previews.iter().try_for_each(terminal::print)?;
+fn report(plan: &Plan, file: &ConfigFile) -> String {
+    let mut lines: Vec<_> = plan.findings.iter().map(ToString::to_string).collect();
+    lines.extend((!lines.is_empty()).then(String::new));
+    lines.extend(plan.needs_table.then(|| "Created table outbox.".to_owned()));
+    lines.push(format!("Wrote {}:\n\n{}", file.path.display(), plan.draft));
+    lines.extend(plan.previews.iter().map(ToString::to_string));
     if !plan.unset.is_empty() {
-        terminal::print(format!("Set these environment variables: {}.", plan.unset.join(", ")))?;
+        lines.push(format!("Set these environment variables: {}.", plan.unset.join(", ")));
     }
     let old = if plan.needs_table { "" } else { " stop the old relay," };
-    terminal::print(format!("Next: read the file, run `outboxd check`,{old} then `outboxd run`."))
+    lines.push(format!("Next: read the file, run `outboxd check`,{old} then `outboxd run`."));
+    lines.join("\n")
 }

@@ -4,6 +4,7 @@ mod check;
 mod checkpoints;
 mod init;
 mod manual;
+mod options;
 mod parked;
 mod publication;
 mod recover;
@@ -17,14 +18,11 @@ mod tail;
 mod teardown;
 mod verify;
 
-use std::path::PathBuf;
 use std::process::ExitCode;
-use std::sync::Arc;
 
 use clap::{Parser, Subcommand};
-use outboxd_config::Config;
-use outboxd_relay::{Deployment, Error};
 
+use self::options::{ConfigFile, Consent, Output};
 use crate::logging;
 
 /// Relays a transactional outbox from the Postgres write-ahead log to Kafka.
@@ -92,29 +90,5 @@ impl Cli {
             Command::Publication(command) => publication::execute(file, command).await,
             Command::Manual(args) => manual::execute(args),
         }
-    }
-}
-
-#[derive(clap::Args)]
-pub(crate) struct ConfigFile {
-    /// The configuration file
-    #[arg(
-        long = "config",
-        short = 'c',
-        value_name = "FILE",
-        global = true,
-        env = "OUTBOXD_CONFIG",
-        default_value = "outboxd.toml"
-    )]
-    path: PathBuf,
-}
-
-impl ConfigFile {
-    fn load(&self) -> Result<Arc<Config>, Error> {
-        Config::load(&self.path).map(Arc::new).map_err(|error| Error::Config(error.to_string()))
-    }
-
-    async fn connect(&self) -> Result<Deployment, Error> {
-        Deployment::connect(self.load()?).await
     }
 }

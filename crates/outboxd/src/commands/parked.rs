@@ -8,8 +8,7 @@ use outboxd_relay::parking::desk::{Action, Outcome, Selection};
 use outboxd_relay::slot::Slot;
 use outboxd_relay::{Deployment, Error, printable};
 
-use super::ConfigFile;
-use crate::terminal;
+use super::{ConfigFile, Consent, Output};
 
 /// How long to wait for a running relay that carries out none of the requests.
 const PATIENCE: Duration = Duration::from_secs(20);
@@ -19,9 +18,8 @@ const POLL: Duration = Duration::from_millis(100);
 pub(super) struct Args {
     #[command(subcommand)]
     command: Command,
-    /// Print the result as JSON
-    #[arg(long, global = true)]
-    json: bool,
+    #[command(flatten)]
+    output: Output,
 }
 
 #[derive(clap::Subcommand)]
@@ -59,9 +57,8 @@ enum Command {
         /// Why; it is kept with the event
         #[arg(long)]
         reason: String,
-        /// Do not ask first
-        #[arg(long)]
-        yes: bool,
+        #[command(flatten)]
+        consent: Consent,
     },
 }
 
@@ -88,24 +85,24 @@ impl Events {
     }
 }
 
-pub(super) async fn execute(file: &ConfigFile, Args { command, json }: Args) -> anyhow::Result<ExitCode> {
+pub(super) async fn execute(file: &ConfigFile, Args { command, output }: Args) -> anyhow::Result<ExitCode> {
     let deployment = file.connect().await?;
     let slot = deployment.ready_state().await?.slot;
     match command {
         Command::List { events, dropped, limit } => {
-            view::list(&deployment, &events.select(dropped), limit, json).await?;
+            view::list(&deployment, &events.select(dropped), limit, output.json).await?;
             Ok(ExitCode::SUCCESS)
         }
         Command::Show { events, dropped } => {
-            view::show(&deployment, &events.select(dropped), json).await?;
+            view::show(&deployment, &events.select(dropped), output.json).await?;
             Ok(ExitCode::SUCCESS)
         }
         Command::Retry { events } => {
             let selection = events.select(false);
             ensure_parked(&deployment, &selection).await?;
-            report(&request(&deployment, &slot, &selection, Action::Retry).await?, json)
+            report(&request(&deployment, &slot, &selection, Action::Retry).await?, output)
         }
-        Command::Drop { events, reason, yes } => {
+        Command::Drop { events, reason, consent } => {
             if reason.trim().is_empty() {
                 bail!(Error::Config("--reason is empty; say why the events are dropped".into()));
             }
@@ -114,8 +111,8 @@ pub(super) async fn execute(file: &ConfigFile, Args { command, json }: Args) -> 
             // Events parked while the question waits are not part of the answer.
             selection.through = Some(deployment.ready_state().await?.progress.parked);
             let count = events_counted(selection.count(&deployment).await?);
-            terminal::confirm(&format!("Drop {count}, never to be sent?"), yes)?;
-            report(&request(&deployment, &slot, &selection, Action::Drop { reason: &reason }).await?, json)
+            consent.confirm(&format!("Drop {count}, never to be sent?"))?;
+            report(&request(&deployment, &slot, &selection, Action::Drop { reason: &reason }).await?, output)
         }
     }
 }
@@ -159,7 +156,7 @@ async fn request(
     }
 }
 
-fn report(outcome: &Outcome, json: bool) -> anyhow::Result<ExitCode> {
+fn report(outcome: &Outcome, output: Output) -> anyhow::Result<ExitCode> {
     let reason = printable(outcome.reason.as_deref().unwrap_or_default().as_bytes());
     let fates = [
         (outcome.sent, "sent.".to_owned()),
@@ -172,11 +169,8 @@ fn report(outcome: &Outcome, json: bool) -> anyhow::Result<ExitCode> {
     ];
     let fates = fates.iter().filter(|(count, _)| *count > 0);
     let lines: Vec<_> = fates.map(|(count, fate)| format!("{} {fate}", events_counted(*count))).collect();
-    match json {
-        true => terminal::print_json(outcome)?,
-        false if lines.is_empty() => terminal::print("No event to act on.")?,
-        false => terminal::print(lines.join("\n"))?,
-    }
+    output
+        .print(outcome, if lines.is_empty() { "No event to act on.".to_owned() } else { lines.join("\n") })?;
     Ok(if outcome.still_parked > 0 { ExitCode::FAILURE } else { ExitCode::SUCCESS })
 }
 

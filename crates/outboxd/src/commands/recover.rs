@@ -4,7 +4,7 @@ use outboxd_relay::printable;
 use outboxd_relay::recover::{self, Recovery, Report};
 use serde_json::json;
 
-use super::ConfigFile;
+use super::{ConfigFile, Consent, Output};
 use crate::terminal;
 
 #[derive(clap::Args)]
@@ -15,23 +15,19 @@ pub(super) struct Args {
     /// Say what happened and how many rows would be published, and change nothing
     #[arg(long)]
     dry_run: bool,
-    /// Do not ask first
-    #[arg(long)]
-    yes: bool,
-    /// Print the result as JSON
-    #[arg(long)]
-    json: bool,
+    #[command(flatten)]
+    consent: Consent,
+    #[command(flatten)]
+    output: Output,
 }
 
 pub(super) async fn execute(file: &ConfigFile, args: Args) -> anyhow::Result<ExitCode> {
     let deployment = file.connect().await?;
-    let show =
-        |json, text: String| if args.json { terminal::print_json(&json) } else { terminal::print(text) };
     let Some(recovery) = Recovery::prepare(deployment.duplicate().await?, args.only.as_deref()).await? else {
         let state = deployment.ready_state().await?;
         let waiting = state.backfill_total.saturating_sub(state.progress.backfill);
         let text = format!("There is no gap, and nothing was changed.{}", still_waiting(waiting));
-        show(json!({ "gap": false, "waiting": waiting }), text)?;
+        args.output.print(&json!({ "gap": false, "waiting": waiting }), text)?;
         return Ok(ExitCode::SUCCESS);
     };
 
@@ -39,26 +35,29 @@ pub(super) async fn execute(file: &ConfigFile, args: Args) -> anyhow::Result<Exi
     let what_happened = format!("What happened: {}.", printable(reason.as_bytes()));
     if args.dry_run {
         let text = format!("{what_happened}\nAbout {rows} rows would be published. Nothing was changed.");
-        show(json!({ "gap": true, "reason": reason, "rows": rows }), text)?;
+        args.output.print(&json!({ "gap": true, "reason": reason, "rows": rows }), text)?;
         return Ok(ExitCode::SUCCESS);
     }
     let question = format!("{what_happened}\nPublish about {rows} rows, some perhaps again, and resume?");
-    terminal::confirm(&question, args.yes)?;
+    args.consent.confirm(&question)?;
 
     let report = recovery.stage().await?;
-    if !args.json {
-        terminal::print(format!("{what_happened}\n{}", describe(&report)))?;
+    if !args.output.json {
+        if args.consent.yes {
+            terminal::print(what_happened)?;
+        }
+        terminal::print(describe(&report))?;
     }
     let published = recover::publish(&deployment, &terminal::stop_signal()?).await;
     // Also if publishing has failed: a second run would find no gap, and have nothing to report.
-    if args.json {
+    if args.output.json {
         let mut json = serde_json::to_value(&report)?;
         (json["gap"], json["waiting"]) = (true.into(), json!(published.as_ref().ok()));
         terminal::print_json(&json)?;
     }
     let waiting = published?;
     match waiting {
-        _ if args.json => {}
+        _ if args.output.json => {}
         0 => terminal::print("Everything is published. Start `outboxd run`.")?,
         _ => terminal::print(format!("The gap is closed.{}", still_waiting(waiting)))?,
     }

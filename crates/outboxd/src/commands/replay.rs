@@ -5,8 +5,8 @@ use outboxd_relay::replay::{self, Bound, Prefix, Replay, Request, Selection, Spa
 use outboxd_relay::{Deployment, printable};
 use serde_json::json;
 
-use super::ConfigFile;
 use super::span::{self, Moment, Start};
+use super::{ConfigFile, Consent, Output};
 use crate::terminal;
 
 #[derive(clap::Args)]
@@ -53,12 +53,10 @@ pub(super) struct Args {
     /// Count the events for each topic, and send nothing
     #[arg(long)]
     dry_run: bool,
-    /// Do not ask first
-    #[arg(long)]
-    yes: bool,
-    /// Print the result as JSON
-    #[arg(long)]
-    json: bool,
+    #[command(flatten)]
+    consent: Consent,
+    #[command(flatten)]
+    output: Output,
 }
 
 pub(super) async fn execute(file: &ConfigFile, args: Args) -> anyhow::Result<ExitCode> {
@@ -73,15 +71,11 @@ pub(super) async fn execute(file: &ConfigFile, args: Args) -> anyhow::Result<Exi
         print_summary(&replay.summary, &args, None)?;
         return Ok(ExitCode::SUCCESS);
     }
-    terminal::confirm(&question(&args), args.yes)?;
+    args.consent.confirm(&question(&args))?;
     if args.prepare {
         let resume = replay.prepare().await?;
-        match args.json {
-            true => terminal::print_json(&json!({ "holding": true, "resume": resume }))?,
-            false => terminal::print(format!(
-                "The relay holds back the topics' new events until you run:\n  {resume}"
-            ))?,
-        }
+        let text = format!("The relay holds back the topics' new events until you run:\n  {resume}");
+        args.output.print(&json!({ "holding": true, "resume": resume }), text)?;
         return Ok(ExitCode::SUCCESS);
     }
 
@@ -98,10 +92,8 @@ pub(super) async fn execute(file: &ConfigFile, args: Args) -> anyhow::Result<Exi
 
 async fn request(file: &ConfigFile, deployment: &Deployment, args: &Args) -> anyhow::Result<Request> {
     let mut invocation = ["outboxd", "replay"].map(String::from).to_vec();
-    if file.path.as_os_str() != "outboxd.toml" {
-        invocation.push(format!("--config={}", file.path.display()));
-    }
-    invocation.extend(args.yes.then(|| "--yes".to_owned()));
+    invocation.extend(file.flag());
+    invocation.extend(args.consent.yes.then(|| "--yes".to_owned()));
     Ok(Request {
         span: Span {
             from: args.start.bound(deployment).await?,
@@ -134,7 +126,7 @@ fn question(args: &Args) -> String {
 
 fn print_summary(summary: &Summary, args: &Args, unfinished: Option<&Unfinished>) -> anyhow::Result<()> {
     let Summary { topics, parked, dropped, unsendable } = summary;
-    if args.json {
+    if args.output.json {
         let topics: Vec<_> =
             topics.iter().map(|(topic, events)| json!({ "topic": topic, "events": events })).collect();
         return Ok(terminal::print_json(&json!({
@@ -173,13 +165,10 @@ async fn release(deployment: &Deployment, args: &Args) -> anyhow::Result<ExitCod
     if !holds.is_empty() {
         let risk =
             "Give that up? A half-replayed topic keeps old records last, and a compacted one stale values.";
-        terminal::confirm(&format!("{list}\n{risk}"), args.yes)?;
+        args.consent.confirm(&format!("{list}\n{risk}"))?;
         replay::release_all(deployment).await?;
     }
-    match (args.json, holds.is_empty()) {
-        (true, _) => terminal::print_json(&holds)?,
-        (false, true) => terminal::print("No topic is held.")?,
-        (false, false) => terminal::print(format!("Released:\n{list}"))?,
-    }
+    let text = if holds.is_empty() { "No topic is held.".to_owned() } else { format!("Released:\n{list}") };
+    args.output.print(&holds, text)?;
     Ok(ExitCode::SUCCESS)
 }

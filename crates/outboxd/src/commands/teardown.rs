@@ -3,7 +3,7 @@ use std::process::ExitCode;
 use outboxd_relay::printable;
 use outboxd_relay::teardown::{Plan, Teardown};
 
-use super::ConfigFile;
+use super::{ConfigFile, Consent, Output};
 use crate::terminal;
 
 #[derive(clap::Args)]
@@ -11,34 +11,28 @@ pub(super) struct Args {
     /// Go ahead although events are unsent or parked, and lose them
     #[arg(long)]
     force: bool,
-    /// Also drop a slot that the relay adopted
+    /// Also drop a slot that the relay adopted, which --yes alone keeps
     #[arg(long)]
     drop_slot: bool,
-    /// Do not ask first. An adopted slot still stays without --drop-slot
-    #[arg(long)]
-    yes: bool,
-    /// Print the result as JSON
-    #[arg(long)]
-    json: bool,
+    #[command(flatten)]
+    consent: Consent,
+    #[command(flatten)]
+    output: Output,
 }
 
 pub(super) async fn execute(file: &ConfigFile, args: Args) -> anyhow::Result<ExitCode> {
     let deployment = file.connect().await?;
     let name = deployment.name.clone();
     let Some(state) = deployment.state().await? else {
-        match args.json {
-            true => terminal::print_json(&Plan::default())?,
-            false => {
-                terminal::print(format!("Pipeline {name} is not set up, so there is nothing to remove."))?
-            }
-        }
+        let text = format!("Pipeline {name} is not set up, so there is nothing to remove.");
+        args.output.print(&Plan::default(), text)?;
         return Ok(ExitCode::SUCCESS);
     };
     let question = format!("Slot {} was adopted, not made by the relay. Drop it too?", state.slot);
-    let drop_slot = args.drop_slot || state.slot_adopted && !args.yes && terminal::ask(&question)?;
+    let drop_slot = args.drop_slot || state.slot_adopted && !args.consent.yes && terminal::ask(&question)?;
     let teardown = Teardown::prepare(deployment, state, drop_slot).await?;
 
-    if !args.yes {
+    if !args.consent.yes {
         eprintln!("{}", render(&teardown.plan, "will remove", "will keep"));
     }
     let ensure_nothing_is_lost = async || {
@@ -51,14 +45,14 @@ pub(super) async fn execute(file: &ConfigFile, args: Args) -> anyhow::Result<Exi
         Ok(())
     };
     ensure_nothing_is_lost().await?;
-    if !args.yes {
-        terminal::confirm(&format!("Tear down pipeline {name}?"), false)?;
+    if !args.consent.yes {
+        args.consent.confirm(&format!("Tear down pipeline {name}?"))?;
         // The application may have written while the question stood.
         ensure_nothing_is_lost().await?;
     }
 
     let done = teardown.execute().await?;
-    if args.json { terminal::print_json(&done) } else { terminal::print(render(&done, "removed", "kept")) }?;
+    args.output.print(&done, render(&done, "removed", "kept"))?;
     Ok(if done.failed.is_empty() { ExitCode::SUCCESS } else { ExitCode::FAILURE })
 }
 

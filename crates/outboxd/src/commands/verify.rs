@@ -3,8 +3,8 @@ use std::process::ExitCode;
 use outboxd_config::Delivery;
 use outboxd_relay::verify::{Audit, Example, Finding, Report, Request};
 
-use super::ConfigFile;
 use super::span::Start;
+use super::{ConfigFile, Consent, Output};
 use crate::terminal;
 
 #[derive(clap::Args)]
@@ -20,12 +20,10 @@ pub(super) struct Args {
     /// Publish the missing events
     #[arg(long)]
     repair: bool,
-    /// Do not ask before repairing
-    #[arg(long)]
-    yes: bool,
-    /// Print the result as JSON
-    #[arg(long)]
-    json: bool,
+    #[command(flatten)]
+    consent: Consent,
+    #[command(flatten)]
+    output: Output,
 }
 
 #[derive(serde::Serialize)]
@@ -52,7 +50,7 @@ pub(super) async fn execute(file: &ConfigFile, args: Args) -> anyhow::Result<Exi
     let mut repair = Ok(());
     if args.repair && audit.repairable() > 0 {
         repair = async {
-            terminal::confirm(&format!("Publish the {} missing events?", audit.repairable()), args.yes)?;
+            args.consent.confirm(&format!("Publish the {} missing events?", audit.repairable()))?;
             let counter = terminal::Counter::new();
             anyhow::Ok(
                 audit.repair(&terminal::stop_signal()?, &|what, count| counter.show(what, count)).await?,
@@ -63,14 +61,8 @@ pub(super) async fn execute(file: &ConfigFile, args: Args) -> anyhow::Result<Exi
 
     let report = audit.report();
     let faults = report.faults(deployment.config.delivery == Delivery::ExactlyOnce);
-    match args.json {
-        true => terminal::print_json(&Outcome {
-            source: if from_table { "table" } else { "log" },
-            faults,
-            report,
-        })?,
-        false => terminal::print(describe(report, faults, !args.repair && audit.repairable() > 0))?,
-    }
+    let outcome = Outcome { source: if from_table { "table" } else { "log" }, faults, report };
+    args.output.print(&outcome, describe(report, faults, !args.repair && audit.repairable() > 0))?;
     repair.map(|()| if faults == 0 { ExitCode::SUCCESS } else { ExitCode::FAILURE })
 }
 
