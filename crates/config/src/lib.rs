@@ -23,7 +23,7 @@ use secrecy::SecretString;
 pub use units::{DurationError, parse_duration};
 
 /// The most that a configuration file may hold.
-pub const MAX_FILE_SIZE: u64 = 1 << 20;
+const MAX_FILE_SIZE: u64 = 1 << 20;
 
 #[derive(Debug, Clone)]
 pub struct Config {
@@ -179,7 +179,7 @@ impl Config {
     }
 }
 
-/// Reads a settings file of at most [`MAX_FILE_SIZE`] bytes of UTF-8, less its byte-order mark.
+/// Reads a settings file of at most 1 MiB of UTF-8, less its byte-order mark.
 pub fn read_text(path: &Path) -> Result<String, Error> {
     use std::io::Read;
 

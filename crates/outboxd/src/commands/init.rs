@@ -1,5 +1,3 @@
-mod script;
-
 use std::fs::{self, OpenOptions};
 use std::io::{self, IsTerminal, Write};
 use std::os::unix::fs::OpenOptionsExt;
@@ -10,7 +8,7 @@ use std::sync::Arc;
 use anyhow::Context;
 use outboxd_config::read_text;
 use outboxd_init::{Answers, Connector, Flag, Plan, Question, STANDARD_TABLE};
-use outboxd_relay::{Deployment, Error};
+use outboxd_relay::{Deployment, Error, setup};
 use secrecy::ExposeSecret;
 
 use super::{ConfigFile, Output};
@@ -104,7 +102,7 @@ impl Args {
 pub(super) async fn execute(file: &ConfigFile, args: Args) -> anyhow::Result<ExitCode> {
     let path = file.path.as_path();
     if args.print_sql && path.exists() && args.from_debezium.is_none() && args.answers().is_empty() {
-        terminal::print(script::script(&file.connect().await?, false).await?)?;
+        terminal::print(setup::script(&file.connect().await?, None).await?)?;
         return Ok(ExitCode::SUCCESS);
     }
     if path.exists() && !args.force && !args.print_sql {
@@ -121,9 +119,8 @@ pub(super) async fn execute(file: &ConfigFile, args: Args) -> anyhow::Result<Exi
         let mut config = plan.config;
         // The password file is not written.
         config.postgres.database = plan.sql.server().clone();
-        terminal::print(
-            script::script(&Deployment::connect(Arc::new(config)).await?, plan.needs_table).await?,
-        )?;
+        let deployment = Deployment::connect(Arc::new(config)).await?;
+        terminal::print(setup::script(&deployment, plan.needs_table.then_some(STANDARD_TABLE)).await?)?;
         return Ok(ExitCode::SUCCESS);
     }
     write(&plan, path).await?;

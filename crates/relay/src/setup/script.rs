@@ -3,13 +3,14 @@
 use outboxd_checkpoint::migrations;
 use outboxd_config::{AfterPublish, Source};
 use outboxd_connect::quote_ident;
-use outboxd_init::STANDARD_TABLE;
-use outboxd_relay::catalog::Table;
-use outboxd_relay::setup::{checks, planned_publication, publication};
-use outboxd_relay::{Deployment, Result};
+
+use super::{checks, planned_publication, publication};
+use crate::catalog::Table;
+use crate::{Deployment, Result};
 
 /// Leaves out what exists already. The relay's role is the one that `deployment` is connected as.
-pub(super) async fn script(deployment: &Deployment, needs_table: bool) -> Result<String> {
+/// `create_table` is the SQL for an outbox that does not exist yet.
+pub async fn script(deployment: &Deployment, create_table: Option<&str>) -> Result<String> {
     let sql = &deployment.sql;
     let facts =
         "SELECT quote_ident(rolname), rolsuper OR rolreplication, to_regnamespace('outboxd') IS NOT NULL,
@@ -35,12 +36,13 @@ pub(super) async fn script(deployment: &Deployment, needs_table: bool) -> Result
         ));
     }
     steps.push(format!("-- For recover.\nGRANT TEMPORARY ON DATABASE {database} TO {role};"));
-    steps.extend(needs_table.then(|| STANDARD_TABLE.trim().into()));
+    steps.extend(create_table.map(|sql| sql.trim().into()));
 
     let mut tables = Vec::new();
     for outbox in &deployment.config.outboxes {
         let Source::Table(typed) = &outbox.source else { continue };
-        let table = if needs_table { typed.clone() } else { Table::describe(sql, typed).await?.name };
+        let table =
+            if create_table.is_some() { typed.clone() } else { Table::describe(sql, typed).await?.name };
         let schema: String =
             sql.query_one_scalar("SELECT quote_ident((parse_ident($1))[1])", &[&table]).await?;
         // Deleting locks its rows first, which takes UPDATE.
