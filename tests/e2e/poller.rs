@@ -20,7 +20,7 @@ fn a_poller_is_replaced_restored_and_replaced_again_under_load() {
         writers.wait_for_more(300);
         relay.stop();
         f.wait_until_slot_is_free();
-        config.run(&["teardown", "--force", "--yes"]).success();
+        config.run(&["teardown", "--yes"]).success();
         assert_eq!(f.db.count("pg_replication_slots WHERE database = current_database()"), 0);
     }
     let _relay = config.start();

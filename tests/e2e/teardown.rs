@@ -5,6 +5,8 @@ use std::process::Command;
 use outboxd_tests::{Config, Fixture, Output, Process, eventually, outboxd_binary};
 use serde_json::json;
 
+use crate::marking::MARK;
+
 /// The database's slots, publications and schema `outboxd`.
 fn objects(f: &Fixture) -> Vec<String> {
     f.db.column(
@@ -60,6 +62,33 @@ fn it_refuses_to_lose_unsent_or_parked_events_unless_forced() {
     assert_eq!(objects(&f).len(), 4);
     config.run(&["teardown", "--yes", "--force"]).success();
     assert_eq!(objects(&f), [""; 0]);
+}
+
+#[test]
+fn unsent_events_are_no_obstacle_while_their_rows_are_pending_or_marked() {
+    let f = Fixture::new();
+    let config = f.config().outbox(MARK);
+    config.start().stop();
+    f.db.execute(
+        "INSERT INTO outbox (aggregate_type, aggregate_id, event_type)
+         SELECT 'order', n, 'orders' FROM generate_series(1, 3000) n;
+         UPDATE outbox SET published_at = now() WHERE aggregate_id = '1'",
+    );
+    let refuses = |config: &Config| config.run(&["teardown", "--yes"]).exited(1).says("events are unsent");
+    refuses(&config.clone().outbox(r#"pending = "false""#));
+    refuses(&config.clone().outbox(r#"after_publish = "keep""#));
+
+    // The last event, past the first batch of look-ups, loses its row for a while.
+    f.db.execute(
+        "CREATE TABLE last AS SELECT id FROM outbox WHERE aggregate_id = '3000';
+         UPDATE outbox SET id = gen_random_uuid() WHERE aggregate_id = '3000'",
+    );
+    refuses(&config).says("their rows are deleted or not pending");
+    f.db.execute("UPDATE outbox SET id = (TABLE last) WHERE aggregate_id = '3000'");
+
+    config.run(&["teardown"]).exited(2).says("will keep the rows of unsent events (3000)");
+    assert_eq!(config.json(&["teardown", "--yes"])["left_in_tables"], 3000);
+    assert_eq!((objects(&f).len(), f.db.count("outbox WHERE published_at IS NULL")), (0, 2999));
 }
 
 #[test]

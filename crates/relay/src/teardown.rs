@@ -1,5 +1,7 @@
 //! Removes what the relay made for one pipeline, and nothing else.
 
+mod handover;
+
 use std::fmt;
 use std::time::{Duration, Instant};
 
@@ -10,8 +12,9 @@ use outboxd_publisher::{Producer, Unavailable};
 use serde::Serialize;
 use tokio_postgres::Transaction;
 
+use self::handover::Fate;
 use crate::slot::{self, Slot};
-use crate::status::{Details, Vitals, unsent};
+use crate::status::{Details, Vitals};
 use crate::window::{self, Closed};
 use crate::{Deployment, Error, Result, kafka_name, setup};
 
@@ -53,6 +56,8 @@ pub struct Plan {
     pub removed: Vec<Object>,
     pub kept: Vec<Left>,
     pub failed: Vec<Left>,
+    /// Events that the relay has not sent, and whose rows are pending or have been marked by another.
+    pub left_in_tables: u64,
 }
 
 /// Holds the set-up lock, so no relay starts while it exists.
@@ -74,8 +79,8 @@ impl Teardown {
         Ok(this)
     }
 
-    /// What would be lost.
-    pub async fn objections(&self) -> Result<Vec<String>> {
+    /// What would be lost. Also counts, in the plan, the unsent events that would not be.
+    pub async fn objections(&mut self) -> Result<Vec<String>> {
         if !self.state.ready {
             return Ok(Vec::new());
         }
@@ -91,8 +96,12 @@ impl Teardown {
         if self.drops_slot {
             objections.extend(match details.gap {
                 Some(reason) => Some(format!("events may be unsent, since {reason}")),
-                None => match unsent::oldest(&self.deployment, &self.state).await {
-                    Ok(oldest) => oldest.map(|at| format!("events are unsent, the oldest from {at:.0}")),
+                None => match handover::fate(&self.deployment, &self.state).await {
+                    Ok(Fate::InTables(events)) => {
+                        self.plan.left_in_tables = events;
+                        None
+                    }
+                    Ok(Fate::Lost(why)) => Some(why),
                     Err(error) => {
                         Some(format!("events may be unsent, and the log cannot be searched: {error}"))
                     }
@@ -104,7 +113,7 @@ impl Teardown {
 
     /// The state goes last, so that an interrupted teardown can be run again.
     pub async fn execute(mut self) -> Result<Plan> {
-        let mut plan = Plan { kept: self.plan.kept, ..Plan::default() };
+        let mut plan = Plan { removed: Vec::new(), ..self.plan };
         let config = self.deployment.config.clone();
         let mut transaction = self.deployment.sql.transaction().await?;
         for object in self.plan.removed {

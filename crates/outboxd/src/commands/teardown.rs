@@ -8,7 +8,7 @@ use crate::terminal;
 
 #[derive(clap::Args)]
 pub(super) struct Args {
-    /// Go ahead although events are unsent or parked, and lose them
+    /// Go ahead although events are parked, or unsent and not pending in the table
     #[arg(long)]
     force: bool,
     /// Also drop a slot that the relay adopted, which --yes alone keeps
@@ -30,30 +30,30 @@ pub(super) async fn execute(file: &ConfigFile, args: Args) -> anyhow::Result<Exi
     };
     let question = format!("Slot {} was adopted, not made by the relay. Drop it too?", state.slot);
     let drop_slot = args.drop_slot || state.slot_adopted && !args.consent.yes && terminal::ask(&question)?;
-    let teardown = Teardown::prepare(deployment, state, drop_slot).await?;
+    let mut teardown = Teardown::prepare(deployment, state, drop_slot).await?;
 
+    ensure_nothing_is_lost(&mut teardown, args.force).await?;
     if !args.consent.yes {
         eprintln!("{}", render(&teardown.plan, "will remove", "will keep"));
-    }
-    let ensure_nothing_is_lost = async || {
-        let objections = if args.force { Vec::new() } else { teardown.objections().await? };
-        anyhow::ensure!(
-            objections.is_empty(),
-            "nothing was removed: {}. Run the relay until `outboxd status` shows nothing left, or pass --force to lose them",
-            printable(objections.join("; ").as_bytes())
-        );
-        Ok(())
-    };
-    ensure_nothing_is_lost().await?;
-    if !args.consent.yes {
         args.consent.confirm(&format!("Tear down pipeline {name}?"))?;
         // The application may have written while the question stood.
-        ensure_nothing_is_lost().await?;
+        ensure_nothing_is_lost(&mut teardown, args.force).await?;
     }
 
     let done = teardown.execute().await?;
     args.output.print(&done, render(&done, "removed", "kept"))?;
     Ok(if done.failed.is_empty() { ExitCode::SUCCESS } else { ExitCode::FAILURE })
+}
+
+async fn ensure_nothing_is_lost(teardown: &mut Teardown, force: bool) -> anyhow::Result<()> {
+    let objections = if force { Vec::new() } else { teardown.objections().await? };
+    anyhow::ensure!(
+        objections.is_empty(),
+        "nothing was removed: {}. Run the relay until `outboxd status` shows nothing left, or pass --force, \
+         after which only the rows in the table remain",
+        printable(objections.join("; ").as_bytes())
+    );
+    Ok(())
 }
 
 fn render(plan: &Plan, remove: &str, keep: &str) -> String {
@@ -63,5 +63,17 @@ fn render(plan: &Plan, remove: &str, keep: &str) -> String {
         .failed
         .iter()
         .map(|left| format!("could not remove {}, so delete it yourself: {}", left.object, left.reason));
-    removed.chain(kept).chain(failed).map(|line| printable(line.as_bytes())).collect::<Vec<_>>().join("\n")
+    let rows = (plan.left_in_tables > 0).then(|| {
+        format!(
+            "{keep} the rows of unsent events ({}), for a poller or a new first start",
+            plan.left_in_tables
+        )
+    });
+    removed
+        .chain(kept)
+        .chain(rows)
+        .chain(failed)
+        .map(|line| printable(line.as_bytes()))
+        .collect::<Vec<_>>()
+        .join("\n")
 }

@@ -76,6 +76,27 @@ pub(crate) async fn apply<'a>(
     Ok(left)
 }
 
+/// Whether each of these rows exists, and meets the SQL that `condition` gives for its outbox.
+pub(crate) async fn all_meet(
+    sql: &Client,
+    outboxes: &Outboxes,
+    marks: &mut [Mark],
+    condition: fn(&Outbox) -> Result<String>,
+) -> Result<bool> {
+    marks.sort_by_key(|mark| Arc::as_ptr(&mark.key));
+    for batch in marks.chunk_by(|a, b| Arc::ptr_eq(&a.key, &b.key)) {
+        let outbox = outboxes.get(&batch[0].key.outbox);
+        let Some((outbox, marker)) = outbox.zip(Marker::new(outbox, &batch[0].key.columns)) else {
+            return Ok(false);
+        };
+        let rows: Vec<_> = batch.iter().map(|mark| &*mark.values).collect();
+        if marker.find(sql, &rows, &condition(outbox)?).await??.len() < rows.len() {
+            return Ok(false);
+        }
+    }
+    Ok(true)
+}
+
 /// Runs an outbox's statement on no rows, so that a mistake or a missing right shows at start-up.
 pub(crate) async fn ensure_possible(sql: &Client, outbox: &Outbox) -> Result<()> {
     let shape = outbox.current_shape()?;
@@ -126,9 +147,13 @@ impl<'a> Marker<'a> {
         Ok(self.run(sql, &self.statement(), rows).await?.and_then(|found| indexes(&found)))
     }
 
-    /// Returns the indexes of the rows that exist.
-    async fn find(&self, sql: &Client, rows: &[&[u8]]) -> Attempt<Vec<usize>> {
-        let query = format!("WITH {} SELECT DISTINCT outboxd_n FROM {}", self.wanted(), self.joined());
+    /// Returns the indexes of the rows that exist and meet `condition`.
+    async fn find(&self, sql: &Client, rows: &[&[u8]], condition: &str) -> Attempt<Vec<usize>> {
+        let query = format!(
+            "WITH {} SELECT DISTINCT outboxd_n FROM {} WHERE {condition}",
+            self.wanted(),
+            self.joined()
+        );
         Ok(self.run(sql, &query, rows).await?.and_then(|found| indexes(&found)))
     }
 

@@ -131,7 +131,7 @@ async fn attempt(sql: &Client, outboxes: &Outboxes, batch: &[Owed]) -> super::At
         Err(error) => return Ok(Err(error)),
     };
     let rows: Vec<_> = missed.iter().map(|owed| &*owed.values).collect();
-    Ok(marker.find(sql, &rows).await?.map(|present| {
+    Ok(marker.find(sql, &rows, "true").await?.map(|present| {
         let locked = present.into_iter().map(|index| &missed[index]);
         locked.chain(missed.iter().filter(|owed| !owed.visible)).map(|owed| owed.seq).collect()
     }))

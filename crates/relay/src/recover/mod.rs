@@ -31,6 +31,7 @@ use serde::Serialize;
 use self::diagnosis::Diagnosis;
 use self::log::OldSlot;
 use self::selection::Selection;
+pub(crate) use self::selection::unmarked;
 use crate::guard::Fingerprint;
 use crate::marking::owed;
 use crate::setup::tables::Known;

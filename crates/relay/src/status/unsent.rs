@@ -1,39 +1,71 @@
-//! Finds the first event past the stored position by reading a temporary copy of the slot.
+//! The events past the stored position, read from a temporary copy of the slot.
 
 use jiff::Timestamp;
 use outboxd_checkpoint::State;
 use outboxd_connect::quote_literal;
+use outboxd_decoder::Lsn;
 
 use crate::guard::Fingerprint;
-use crate::{Deployment, Feed, Item, Outboxes, Result, Scratch, Source};
+use crate::{Deployment, Event, Feed, Item, Outboxes, Result, Scratch, Source};
 
-/// When the oldest unsent event committed. Takes as long as decoding the log up to it does.
-pub(crate) async fn oldest(deployment: &Deployment, state: &State) -> Result<Option<Timestamp>> {
-    let outboxes = Outboxes::resolve(&deployment.sql, &deployment.config).await?;
-    let mut connection = deployment.replication().await?;
-    let (system, from) = (connection.system().clone(), state.progress.position);
-    if from.lsn >= system.flushed {
-        return Ok(None);
-    }
-    let copy = format!("outboxd_temporary_{}", connection.pid());
-    let names = [&state.slot, &copy].map(|name| quote_literal(name)).join(", ");
-    connection.query(&format!("SELECT pg_copy_logical_replication_slot({names}, true)")).await?;
-    let stream = connection.start(&copy, &state.publication, from.lsn).await?;
-    let catalog = deployment.duplicate().await?.sql;
-    let mut feed = Feed::new(stream, system.history, from, catalog, &outboxes, Fingerprint::stored(state)?)?;
+pub(crate) struct Unsent {
+    feed: Feed,
+    /// The end of the log when the search began.
+    end: Lsn,
+    scratch: Scratch,
+}
 
-    let mut scratch = Scratch::default();
-    let committed_at = loop {
-        feed.fill().await?;
-        match feed.next().await? {
-            Some(Item::Event(event)) if !matches!(event.route(&mut scratch), Ok(None)) => {
-                break event.place.origin().map(|origin| origin.committed_at);
-            }
-            Some(Item::Reached(lsn)) if lsn >= system.flushed => break None,
-            // A log that is always at hand must not keep timers from firing.
-            _ => tokio::task::consume_budget().await,
+impl Unsent {
+    /// `None` if the log ends at the stored position.
+    pub(crate) async fn open(
+        deployment: &Deployment,
+        state: &State,
+        outboxes: &Outboxes,
+    ) -> Result<Option<Self>> {
+        let mut connection = deployment.replication().await?;
+        let (system, from) = (connection.system().clone(), state.progress.position);
+        if from.lsn >= system.flushed {
+            return Ok(None);
         }
-    };
-    feed.close().await;
-    Ok(committed_at.map(|micros| Timestamp::from_microsecond(micros).unwrap_or_default()))
+        let copy = format!("outboxd_temporary_{}", connection.pid());
+        let names = [&state.slot, &copy].map(|name| quote_literal(name)).join(", ");
+        connection.query(&format!("SELECT pg_copy_logical_replication_slot({names}, true)")).await?;
+        let stream = connection.start(&copy, &state.publication, from.lsn).await?;
+        let catalog = deployment.duplicate().await?.sql;
+        let feed = Feed::new(stream, system.history, from, catalog, outboxes, Fingerprint::stored(state)?)?;
+        Ok(Some(Self { feed, end: system.flushed, scratch: Scratch::default() }))
+    }
+
+    /// What `read` makes of the next event. Takes as long as decoding the log up to it does.
+    pub(crate) async fn next<T>(&mut self, read: fn(&Event<'_>) -> T) -> Result<Option<T>> {
+        loop {
+            self.feed.fill().await?;
+            match self.feed.next().await? {
+                Some(Item::Event(event)) if !matches!(event.route(&mut self.scratch), Ok(None)) => {
+                    return Ok(Some(read(&event)));
+                }
+                Some(Item::Reached(lsn)) if lsn >= self.end => return Ok(None),
+                // A log that is always at hand must not keep timers from firing.
+                _ => tokio::task::consume_budget().await,
+            }
+        }
+    }
+
+    pub(crate) async fn close(self) {
+        self.feed.close().await;
+    }
+}
+
+pub(crate) fn committed_at(event: &Event<'_>) -> Timestamp {
+    let time = event.place.origin().and_then(|origin| Timestamp::from_microsecond(origin.committed_at).ok());
+    time.unwrap_or_default()
+}
+
+/// When the oldest unsent event committed.
+pub(super) async fn oldest(deployment: &Deployment, state: &State) -> Result<Option<Timestamp>> {
+    let outboxes = Outboxes::resolve(&deployment.sql, &deployment.config).await?;
+    let Some(mut unsent) = Unsent::open(deployment, state, &outboxes).await? else { return Ok(None) };
+    let oldest = unsent.next(committed_at).await?;
+    unsent.close().await;
+    Ok(oldest)
 }
