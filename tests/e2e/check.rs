@@ -92,7 +92,7 @@ fn every_fault_is_reported_at_once() {
         .has("fault", &["misfit", "event_type", "does not exist"])
         .has("fault", &["SET LOGGED"])
         .has("fault", &["there is no table absent"])
-        .has("fault", &["Kafka is not reachable", &nobody]);
+        .has("fault", &["Kafka is not reachable", &nobody, "check kafka.brokers"]);
 
     f.postgres.set("max_wal_senders", "0");
     f.postgres.restart();
@@ -116,6 +116,24 @@ fn failover_readiness_is_judged_by_version() {
     f.postgres.set("synchronized_standby_slots", "standby");
     f.postgres.set("max_slot_wal_keep_size", "5GB");
     check(&f.config()).has("ok", &["the slot fails over"]).has("ok", &["max_slot_wal_keep_size = 5GB"]);
+}
+
+#[test]
+fn a_column_without_braces_is_refused_before_it_is_sent_as_text() {
+    let f = Fixture::new();
+    check(&f.config().outbox(r#"key = "aggregate_id""#)).has("fault", &["`key`", "braces: {aggregate_id}"]);
+    f.config().outbox(r#"value = "payload""#).run(&["run"]).exited(2).says("braces: {payload}");
+}
+
+#[test]
+fn a_first_start_that_may_not_create_its_state_names_the_grant() {
+    let f = Fixture::new();
+    f.db.execute(&format!(
+        "CREATE ROLE {0} LOGIN REPLICATION; GRANT SELECT ON outbox TO {0}; CREATE PUBLICATION {0} FOR TABLE outbox",
+        f.name
+    ));
+    let config = f.config().set("postgres.url", f.db.url_as(&f.name));
+    config.run(&["run"]).exited(2).says("GRANT CREATE ON DATABASE").says("--print-sql");
 }
 
 #[test]

@@ -54,6 +54,15 @@ fn an_existing_file_is_replaced_only_when_asked() {
 }
 
 #[test]
+fn the_next_steps_name_the_file_and_leave_no_event_between_two_relays() {
+    let f = Fixture::new();
+    f.outboxd(&["init"]).success().says("stop any old relay, then `outboxd run`");
+    f.outboxd(&["init", "--config", "other.toml", "--pending", "false"])
+        .success()
+        .says("`outboxd check --config=other.toml`, then `outboxd run --config=other.toml`, and stop any old relay only");
+}
+
+#[test]
 fn rows_are_shown_as_records_with_control_characters_escaped() {
     let f = Fixture::new();
     f.insert("red\u{1b}[31m", r#"{"total": 12.50}"#);
@@ -66,6 +75,7 @@ fn rows_are_shown_as_records_with_control_characters_escaped() {
 fn mistakes_are_named_and_nothing_is_written() {
     let f = Fixture::new();
     for (flag, value, expected) in [
+        ("--postgres", "", "a value is required for '--postgres"),
         ("--table", "outbo", "is it public.outbox?"),
         ("--key", "{nope}", "the columns are id, aggregate_type"),
         ("--pending", "sent IS NULL", r#"column "sent" does not exist"#),
@@ -75,6 +85,8 @@ fn mistakes_are_named_and_nothing_is_written() {
     ] {
         f.outboxd(&["init", flag, value]).exited(2).says(expected);
     }
+    f.db.execute(&format!("CREATE ROLE {} LOGIN", f.name));
+    f.outboxd(&["init", "--postgres", &f.db.url_as(&f.name)]).exited(2).says("GRANT SELECT ON public.outbox");
     f.db.execute("CREATE TABLE billing_outbox (LIKE outbox)");
     f.outboxd(&["init"]).exited(2).says("--table");
     assert!(wrote_nothing(&f));

@@ -22,13 +22,8 @@ impl Document<'_> {
         let table = DeTable::parse(self.text).map_err(|error| {
             let at = error.span().map(|span| span.start);
             let line = at.and_then(|at| self.text.lines().nth(self.line(at) - 1));
-            // Word processors and web pages put these in place of spaces and quotes.
-            let found = line.and_then(|line| {
-                line.matches(['\u{a0}', '\u{200b}', '‘', '’', '“', '”']).flat_map(str::chars).next()
-            });
-            let hint =
-                found.map(|it| format!(" (found U+{:04X}; use plain quotes and spaces)", u32::from(it)));
-            self.error(at, format!("invalid TOML: {}{}", error.message(), hint.unwrap_or_default()))
+            let hint = line.and_then(hint).map(|hint| format!(" ({hint})")).unwrap_or_default();
+            self.error(at, format!("invalid TOML: {}{hint}", error.message()))
         })?;
         read(Entry {
             document: self,
@@ -67,6 +62,22 @@ impl Document<'_> {
             text = rest;
         }
         Ok(expanded + text)
+    }
+}
+
+/// The likely mistake in a line that is not TOML.
+fn hint(line: &str) -> Option<String> {
+    // Word processors and web pages put these in place of spaces and quotes.
+    let typographic = ['\u{a0}', '\u{200b}', '‘', '’', '“', '”'];
+    if let Some(found) = line.chars().find(|it| typographic.contains(it)) {
+        return Some(format!("found U+{:04X}; use plain quotes and spaces", u32::from(found)));
+    }
+    match line.split_once('=')?.1.trim_start() {
+        value if value.starts_with('$') => Some(r#"put a variable in quotes: "${NAME}""#.into()),
+        value if value.starts_with('"') && value.contains('\\') => {
+            Some("in single quotes, a backslash stands for itself".into())
+        }
+        _ => None,
     }
 }
 
@@ -133,7 +144,23 @@ impl<'d> Entry<'d> {
 
     /// A string that is not blank.
     pub(crate) fn text(&self) -> Result<String, Error> {
-        Some(self.string()?).filter(|text| !text.trim().is_empty()).ok_or_else(|| self.error("is empty"))
+        let text = self.string()?;
+        match self.value.as_str().unwrap_or_default().trim() {
+            _ if !text.trim().is_empty() => Ok(text),
+            "" => Err(self.error("is empty")),
+            variable => Err(self.error(format_args!("is empty, since {variable:.64} is; give that a value"))),
+        }
+    }
+
+    /// Where a server is. That usually comes from the environment, with the mistakes of shells and env files.
+    pub(crate) fn address(&self) -> Result<String, Error> {
+        match self.text()?.trim() {
+            text if text.starts_with('$') => Err(self.error("starts with $; write a variable as ${NAME}")),
+            text if text.starts_with(['"', '\'']) => {
+                Err(self.error("starts with a quote, perhaps from an env file; remove the quotes there"))
+            }
+            text => Ok(text.into()),
+        }
     }
 
     /// A string, number or boolean, as text.

@@ -55,14 +55,17 @@ pub const SECTIONS: [(&str, &[&str]); 7] = [
 
 /// Points from an unknown key to the one most likely meant.
 pub(crate) fn advice(unknown: &str, known: Keys) -> String {
-    match SECTIONS.iter().find(|(_, keys)| keys.contains(&unknown)) {
-        Some(("", _)) => "it belongs at the top of the file, before any section".into(),
-        Some((heading, _)) => format!("it belongs under {heading}"),
-        None => {
-            let unknown = unknown.to_lowercase();
-            let likeness = |key: &&&str| (strsim::jaro_winkler(&unknown, key) * 1e6) as u32;
-            let nearest = known.iter().max_by_key(likeness).unwrap_or(&"");
-            format!("the nearest known key is `{nearest}`")
-        }
+    const ALIKE: f64 = 0.7;
+    let likeness = |key| (strsim::jaro_winkler(&unknown.to_lowercase(), key), key);
+    let nearest = known.iter().copied().map(likeness).max_by(|a, b| a.0.total_cmp(&b.0));
+    let advice = match (SECTIONS.iter().find(|(_, keys)| keys.contains(&unknown)), nearest) {
+        (Some(("", _)), _) => "it belongs at the top of the file, before any section".into(),
+        (Some((heading, _)), _) => format!("it belongs under {heading}"),
+        (None, Some((likeness, key))) if likeness >= ALIKE => format!("the nearest known key is `{key}`"),
+        (None, _) => format!("the known keys are {}", known.join(", ")),
+    };
+    if known == KAFKA {
+        return format!(r#"{advice}. A property such as "sasl.password" goes under [kafka.properties]"#);
     }
+    advice
 }

@@ -116,6 +116,13 @@ pub struct Outbox {
     pub prune: Option<Prune>,
 }
 
+impl Outbox {
+    /// Whether `pending` says outright that no existing row is to be published.
+    pub fn has_nothing_pending(&self) -> bool {
+        self.pending.as_ref().is_some_and(|sql| sql.trim().eq_ignore_ascii_case("false"))
+    }
+}
+
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub enum Source {
     /// A table's name as typed, in SQL's syntax.
@@ -156,7 +163,7 @@ pub struct Error {
 impl Config {
     pub fn load(path: &Path) -> Result<Self, Error> {
         let text = read_text(path).map_err(|mut error| {
-            if !path.exists() {
+            if matches!(path.try_exists(), Ok(false)) {
                 error.message += "; write one with `outboxd init`, or name another with --config";
             }
             error

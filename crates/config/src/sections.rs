@@ -65,7 +65,7 @@ fn postgres(entry: &Entry<'_>) -> Result<Postgres, Error> {
         "PGPASSWORD" if password.is_some() => password.clone(),
         _ => (url.document.variable)(name),
     };
-    let mut database = Database::parse_with(&url.text()?, variable).map_err(|cause| url.invalid(cause))?;
+    let mut database = Database::parse_with(&url.address()?, variable).map_err(|cause| url.invalid(cause))?;
     if let Some(source) = secret(&section, "password")? {
         if let Some(password) = section.get("password") {
             return Err(password.error("cannot be set together with `password_file` or `password_command`"));
@@ -87,7 +87,7 @@ fn kafka(entry: &Entry<'_>) -> Result<Kafka, Error> {
     section.optional("properties", |entry| flatten(entry, "", &mut properties))?;
     let brokers = section.required("brokers")?;
     let kafka = Kafka {
-        brokers: brokers.list(Entry::text)?.join(","),
+        brokers: brokers.list(broker_list)?.join(","),
         properties,
         password: secret(&section, "password")?,
         token: secret(&section, "token")?,
@@ -99,6 +99,17 @@ fn kafka(entry: &Entry<'_>) -> Result<Kafka, Error> {
         return Err(entry.error("has both a password and a token; keep the one that `sasl.mechanism` uses"));
     }
     Ok(kafka)
+}
+
+/// librdkafka passes over a broker whose scheme it does not know, and then only times out.
+fn broker_list(entry: &Entry<'_>) -> Result<String, Error> {
+    const PROTOCOLS: [&str; 4] = ["plaintext", "ssl", "sasl_plaintext", "sasl_ssl"];
+    let list = entry.address()?;
+    let mut schemes = list.split([',', ' ']).filter_map(|broker| Some(broker.split_once("://")?.0));
+    if schemes.any(|scheme| !PROTOCOLS.contains(&scheme.to_lowercase().as_str())) {
+        return Err(entry.expected("host:port, with nothing like kafka:// before it"));
+    }
+    Ok(list)
 }
 
 /// TOML reads an unquoted `a.b = 1` as nested tables, which librdkafka wants joined again.

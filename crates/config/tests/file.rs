@@ -17,8 +17,10 @@ topic = "orders"
 const PASSWORD: &str = "p\"a'ss\\${OTHER}#\nword";
 
 fn parse(text: &str) -> Result<Config, Error> {
-    Config::parse_with(text, Path::new("etc/outboxd.toml"), &|name| {
-        (name == "SECRET").then(|| PASSWORD.into())
+    Config::parse_with(text, Path::new("etc/outboxd.toml"), &|name| match name {
+        "SECRET" => Some(PASSWORD.into()),
+        "EMPTY" => Some(String::new()),
+        _ => None,
     })
 }
 
@@ -64,6 +66,18 @@ fn errors_give_the_line_and_the_remedy() {
     for (from, to, expected) in [
         ("topic", "topc", ":7: unknown key `outbox.topc`; the nearest known key is `topic`"),
         ("[kafka]", "name = 'a'\n[kafka]", ":3: unknown key `postgres.name`; it belongs at the top"),
+        (
+            "[postgres]",
+            "[database]",
+            ":1: unknown key `database`; the known keys are name, delivery, postgres",
+        ),
+        ("[kafka]", "[kafka]\n'security.protocol' = 'ssl'", "goes under [kafka.properties]"),
+        ("localhost:9092", "$BROKERS", ":4: `kafka.brokers` starts with $; write a variable as ${NAME}"),
+        ("localhost:9092", "${EMPTY}", ":4: `kafka.brokers` is empty, since ${EMPTY} is"),
+        ("localhost:9092", "SSL://a:1,kafka://b:1", "with nothing like kafka:// before it"),
+        ("postgres://app@db/shop", "'postgres://app@db/shop'", ":2: `postgres.url` starts with a quote"),
+        ("\"localhost:9092\"", "${BROKERS}", "(put a variable in quotes"),
+        ("[kafka]", "password = \"a\\qb\"\n[kafka]", "(in single quotes, a backslash"),
         ("topic = \"orders\"", "", ":5: `outbox` needs `topic`"),
         ("localhost:9092", "${BROKERS}", ":4: `kafka.brokers` needs environment variable BROKERS"),
         ("\"orders\"", "“orders”", "(found U+201C; use plain quotes and spaces)"),
@@ -110,6 +124,15 @@ fn a_file_saved_on_windows_loads_or_is_explained() {
     assert_eq!(load(windows.as_bytes()).unwrap().kafka.brokers, "localhost:9092");
     let utf16: Vec<u8> = windows.encode_utf16().flat_map(u16::to_le_bytes).collect();
     assert!(load(&utf16).unwrap_err().message.contains("save it as UTF-8"));
+}
+
+#[test]
+fn init_is_suggested_only_where_no_file_is_known_to_be() {
+    let folder = tempfile::tempdir().unwrap();
+    let suggests_init = |name| Config::load(&folder.path().join(name)).unwrap_err().message.contains("init");
+    // Like a folder that may not be entered, a loop of links hides whether the file exists.
+    std::os::unix::fs::symlink("loop", folder.path().join("loop")).unwrap();
+    assert!(suggests_init("absent.toml") && !suggests_init("loop/outboxd.toml"));
 }
 
 #[test]

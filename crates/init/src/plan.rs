@@ -6,7 +6,7 @@ use std::{
     sync::LazyLock,
 };
 
-use outboxd_config::{Config, Source};
+use outboxd_config::{Config, Outbox, Source};
 use outboxd_connect::{Database, Sql};
 use regex::Regex;
 use secrecy::SecretString;
@@ -32,6 +32,15 @@ pub struct Plan {
     pub previews: Vec<Preview>,
     /// Variables that the draft refers to and the environment lacks.
     pub unset: Vec<String>,
+}
+
+impl Plan {
+    /// Whether an event that commits before the first start is left to the old relay.
+    pub fn skips_earlier_events(&self) -> bool {
+        let skips =
+            |outbox: &Outbox| matches!(outbox.source, Source::Messages(_)) || outbox.has_nothing_pending();
+        self.config.postgres.slot.is_none() && self.config.outboxes.iter().any(skips)
+    }
 }
 
 /// Where a password from the command line goes, so that the configuration can be shared.

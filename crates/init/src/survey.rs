@@ -1,7 +1,7 @@
 //! Everything that `init` reads from the database.
 
 use outboxd_connect::describe;
-use tokio_postgres::{Client, SimpleQueryMessage};
+use tokio_postgres::{Client, SimpleQueryMessage, error::SqlState};
 
 use crate::{Column, Error, Slot, Surroundings, Table, guess::may_be_status, table::string_constants};
 
@@ -97,7 +97,17 @@ async fn rows(client: &Client, sql: &str) -> Result<Vec<Vec<Option<String>>>, Er
 
 pub(crate) async fn sample(client: &Client, table: &mut Table) -> Result<(), Error> {
     let columns = table.columns.iter().map(|column| column.sql.as_str()).collect::<Vec<_>>().join(", ");
-    table.samples = rows(client, &format!("SELECT {columns} FROM {} LIMIT {SAMPLES}", table.name)).await?;
+    let samples = rows(client, &format!("SELECT {columns} FROM {} LIMIT {SAMPLES}", table.name)).await;
+    table.samples = samples.map_err(|error| match error {
+        Error::Sql(error) if error.code() == Some(&SqlState::INSUFFICIENT_PRIVILEGE) => {
+            Error::Unfit(crate::printable(&format!(
+                "{}; this role needs GRANT SELECT ON {}, USAGE on its schema and, under row-level security, BYPASSRLS",
+                describe(&error),
+                table.name
+            )))
+        }
+        error => error,
+    })?;
     Ok(())
 }
 

@@ -105,6 +105,13 @@ fn every_file_format_gives_the_same() {
 }
 
 #[test]
+fn properties_whose_encoding_is_unclear_are_refused() {
+    let Err(error) = Connector::parse(&format!("database.dbname=café\n{CONNECTOR}"), None) else { panic!() };
+    assert!(error.to_string().contains("outside ASCII at line 1"), "{error}");
+    assert!(with("# café\ndatabase.dbname=caf\\u00e9").unwrap().contains("dbname=café"));
+}
+
+#[test]
 fn references_to_the_environment_are_kept() {
     let file = with("database.password=${env:PG_SECRET}\ndatabase.hostname=${env:PG_HOST}").unwrap();
     assert!(file.contains(r#"password = "${PG_SECRET}""#) && file.contains("host=${PG_HOST} "), "{file}");

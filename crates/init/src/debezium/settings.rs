@@ -42,7 +42,15 @@ pub(super) fn parse(text: &str, what: &str) -> Result<Properties, Error> {
     let unfit = |problem: String| Error::Unfit(format!("the {what} file {problem}"));
     // No property starts so, and JSON with a comment or a code fence above it gets JSON's error.
     if !text.trim_start().starts_with(['{', '[', '/', '`']) {
-        // Like Kafka Connect, this takes the bytes as Latin-1.
+        // Kafka Connect takes these files as Latin-1, and editors save UTF-8, so either may be meant.
+        let is_unclear = |line: &str| !line.is_ascii() && !line.trim_start().starts_with(['#', '!']);
+        if let Some(index) = text.lines().position(is_unclear) {
+            return Err(unfit(format!(
+                "has a character outside ASCII at line {}, which Kafka Connect would read as Latin-1; \
+                 write it as \\uXXXX, or give the settings as JSON",
+                index + 1
+            )));
+        }
         let properties = java_properties::read(text.as_bytes()).map_err(|error| {
             unfit(format!("is not a valid .properties file at line {}", error.line_number().unwrap_or(1)))
         })?;

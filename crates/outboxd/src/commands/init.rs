@@ -6,6 +6,7 @@ use std::process::ExitCode;
 use std::sync::Arc;
 
 use anyhow::Context;
+use clap::builder::NonEmptyStringValueParser;
 use outboxd_config::read_text;
 use outboxd_init::{Answers, Connector, Flag, Plan, Question, STANDARD_TABLE};
 use outboxd_relay::{Deployment, Error, setup};
@@ -17,7 +18,8 @@ use crate::terminal;
 #[derive(clap::Args)]
 pub(super) struct Args {
     /// The database [default: the connector's, or else $DATABASE_URL]
-    #[arg(long, value_name = "URL")]
+    // Empty, as from an unset variable, it would mean whatever database is local.
+    #[arg(long, value_name = "URL", value_parser = NonEmptyStringValueParser::new())]
     postgres: Option<String>,
     /// The brokers [default: the connector's, or else $KAFKA_BROKERS]
     #[arg(long, value_name = "HOSTS")]
@@ -201,7 +203,15 @@ fn report(plan: &Plan, file: &ConfigFile) -> String {
     if !plan.unset.is_empty() {
         lines.push(format!("Set these environment variables: {}.", plan.unset.join(", ")));
     }
-    let old = if plan.needs_table { "" } else { " stop the old relay," };
-    lines.push(format!("Next: read the file, run `outboxd check`,{old} then `outboxd run`."));
+    let flag = file.flag().map(|flag| format!(" {flag}")).unwrap_or_default();
+    let run = format!("`outboxd run{flag}`");
+    let start = match (plan.needs_table, plan.skips_earlier_events()) {
+        (true, _) => format!("then {run}"),
+        (false, true) => {
+            format!("then {run}, and stop any old relay only once it has caught up with that moment")
+        }
+        (false, false) => format!("stop any old relay, then {run}"),
+    };
+    lines.push(format!("Next: read the file, run `outboxd check{flag}`, {start}."));
     lines.join("\n")
 }

@@ -120,6 +120,9 @@ fn question(args: &Args) -> String {
         (None, []) => "all their topics".to_owned(),
         (None, topics) => printable(topics.join(", ").as_bytes()),
     };
+    if args.prepare {
+        return format!("Have the relay hold back new events for {topics}, until the rewind has run?");
+    }
     let hold = if args.rewind { ", and hold back new ones meanwhile" } else { "" };
     format!("Publish these events again to {topics}{hold}? --dry-run counts them.")
 }
@@ -171,4 +174,19 @@ async fn release(deployment: &Deployment, args: &Args) -> anyhow::Result<ExitCod
     let text = if holds.is_empty() { "No topic is held.".to_owned() } else { format!("Released:\n{list}") };
     args.output.print(&holds, text)?;
     Ok(ExitCode::SUCCESS)
+}
+
+#[cfg(test)]
+mod tests {
+    use clap::{Args as _, FromArgMatches};
+
+    use super::*;
+
+    #[test]
+    fn preparing_a_rewind_does_not_ask_to_publish() {
+        let line = ["replay", "--since=1h", "--topic=orders", "--rewind", "--prepare"];
+        let matches = Args::augment_args(clap::Command::new("replay")).get_matches_from(line);
+        let question = question(&Args::from_arg_matches(&matches).unwrap());
+        assert!(question.starts_with("Have the relay hold back new events for orders"), "{question}");
+    }
 }

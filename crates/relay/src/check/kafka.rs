@@ -30,7 +30,8 @@ pub(super) async fn check(
         for topic in listed.filter(|name| !name.contains('*')).chain(shape.router.fixed_topic()) {
             topics.meet(topic).await?;
         }
-        let pending = outbox.config.pending.as_deref().filter(|sql| !is_set_up && *sql != "false");
+        let pending =
+            outbox.config.pending.as_deref().filter(|_| !is_set_up && !outbox.config.has_nothing_pending());
         if let Some(reason) = sample(deployment, outbox, pending, &mut topics).await? {
             // Any other row has been dealt with, but the next may be like it.
             let verdict = if pending.is_some() { Verdict::Fault } else { Verdict::Advice };

@@ -45,6 +45,12 @@ pub async fn all(config: Arc<Config>) -> Vec<Finding> {
         let advice = findings.require("postgres", advice(deployment).await);
         findings.0.extend(advice.into_iter().flatten());
     }
+    let producer = producer.map_err(|error| match error {
+        outboxd_publisher::Error::Unreachable { .. } => Error::Transient(format!(
+            "{error}; check kafka.brokers, security.protocol, and that Kafka is running"
+        )),
+        error => error.into(),
+    });
     if let Some(producer) = findings.require("kafka", producer) {
         findings.ok("kafka", format!("connected to {}", config.kafka.brokers));
         if let Some(deployment) = &deployment {

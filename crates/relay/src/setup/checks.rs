@@ -1,6 +1,7 @@
 //! What must hold before anything is created. Each check changes nothing.
 
 use outboxd_checkpoint::migrations;
+use outboxd_router::{Content, Template};
 use tokio_postgres::Client;
 
 use super::{pending, planned_publication, planned_slot, publication};
@@ -19,8 +20,31 @@ pub async fn ensure_logical(sql: &Client) -> Result<()> {
     )))
 }
 
+/// Whether a new pipeline's outbox is as it was meant to be, and can work.
+pub(crate) async fn ensure_fit(sql: &Client, outbox: &Outbox) -> Result<()> {
+    ensure_columns_are_in_braces(outbox)?;
+    ensure_statements_work(sql, outbox).await
+}
+
+/// `value = "payload"` is a valid template, and would send that word in place of every event.
+fn ensure_columns_are_in_braces(outbox: &Outbox) -> Result<()> {
+    let (mapping, shape) = (&outbox.config.mapping, outbox.current_shape()?);
+    for (key, content) in [("key", mapping.key.as_ref()), ("value", Some(&mapping.value))] {
+        if let Some(Content::Template(template)) = content
+            && let Some(column) = shape.columns.iter().find(|column| column.name == template.as_str())
+        {
+            return Err(Error::Config(format!(
+                "outbox {}: `{key}` is the same text for every event; put the column in braces: {}",
+                outbox.name,
+                Template::column(&column.name).as_str()
+            )));
+        }
+    }
+    Ok(())
+}
+
 /// Tries `pending`, `order_by` and `after_publish` on no rows.
-pub async fn ensure_statements_work(sql: &Client, outbox: &Outbox) -> Result<()> {
+async fn ensure_statements_work(sql: &Client, outbox: &Outbox) -> Result<()> {
     if outbox.table.is_some() {
         let query = format!("{} LIMIT 0", outbox.query(&pending(outbox)));
         sql.query_typed(&query, &[]).await.map_err(|error| match error.code().map(|code| code.code()) {

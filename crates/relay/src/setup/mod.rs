@@ -57,7 +57,7 @@ pub(crate) async fn first_start(
     let outboxes = Outboxes::resolve(&deployment.sql, &deployment.config).await?;
     checks::ensure_logical(&deployment.sql).await?;
     for outbox in outboxes.iter() {
-        checks::ensure_statements_work(&deployment.sql, outbox).await?;
+        checks::ensure_fit(&deployment.sql, outbox).await?;
     }
     let mut connection = deployment.replication().await?;
     let (slot_name, publication) =
@@ -66,6 +66,8 @@ pub(crate) async fn first_start(
     let ours = interrupted.is_some_and(|state| state.slot == slot_name && !state.slot_adopted);
     if !ours || existing.is_none() {
         checks::ensure_startable(deployment, &outboxes, existing.as_ref()).await?;
+        let has_publication = publication::exists(&deployment.sql, &publication).await?;
+        privileges::ensure_may_create(deployment, has_publication).await?;
         migrations::apply(&mut deployment.sql).await?;
         register(deployment, &outboxes, id, existing.is_some()).await?;
     } else if backfill_covers_slot(deployment, &outboxes).await? {
@@ -150,8 +152,7 @@ pub(crate) fn pending(outbox: &Outbox) -> String {
 }
 
 fn may_have_pending(outbox: &Outbox) -> bool {
-    outbox.table.is_some()
-        && !outbox.config.pending.as_ref().is_some_and(|sql| sql.trim().eq_ignore_ascii_case("false"))
+    outbox.table.is_some() && !outbox.config.has_nothing_pending()
 }
 
 /// Whether the rows in an interrupted start's slot are all still pending in their tables. An empty
