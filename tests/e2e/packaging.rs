@@ -33,6 +33,25 @@ fn the_debian_package_holds_a_working_binary_its_unit_and_its_manual() {
     assert_eq!(run(Command::new("bash").args(["-c", complete])).stdout, "run\n");
     let unit = fs::read_to_string(root.join("lib/systemd/system/outboxd.service")).unwrap();
     assert!(unit.contains("\nRestartPreventExitStatus=2 3\n"));
+    assert!(root.join("usr/share/doc/outboxd/deploy/prometheus/alerts.yml").exists());
+}
+
+#[test]
+fn purging_the_package_removes_the_services_home_and_names_what_it_keeps() {
+    let root = Scratch::default();
+    for folder in ["etc/outboxd", "var/lib/outboxd/.cache"] {
+        fs::create_dir_all(root.path().join(folder)).unwrap();
+    }
+    let password = root.write("etc/outboxd/outboxd.toml.password", "secret");
+    let purge = || {
+        let mut postrm = Command::new(repository().join("deploy/debian/postrm"));
+        Process::spawn("postrm", postrm.arg("purge").env("DPKG_ROOT", root.path()), &root).wait().success()
+    };
+    purge().says("/etc/outboxd is kept, and may hold passwords");
+    assert!(!root.path().join("var/lib/outboxd").exists());
+    fs::remove_file(password).unwrap();
+    purge();
+    assert!(!root.path().join("etc/outboxd").exists());
 }
 
 #[test]
