@@ -71,7 +71,7 @@ fn unsent_events_are_no_obstacle_while_their_rows_are_pending_or_marked() {
     config.start().stop();
     f.db.execute(
         "INSERT INTO outbox (aggregate_type, aggregate_id, event_type)
-         SELECT 'order', n, 'orders' FROM generate_series(1, 3000) n;
+         SELECT 'order', n, 'orders' FROM generate_series(1, 30000) n;
          UPDATE outbox SET published_at = now() WHERE aggregate_id = '1'",
     );
     let refuses = |config: &Config| config.run(&["teardown", "--yes"]).exited(1).says("events are unsent");
@@ -80,15 +80,15 @@ fn unsent_events_are_no_obstacle_while_their_rows_are_pending_or_marked() {
 
     // The last event, past the first batch of look-ups, loses its row for a while.
     f.db.execute(
-        "CREATE TABLE last AS SELECT id FROM outbox WHERE aggregate_id = '3000';
-         UPDATE outbox SET id = gen_random_uuid() WHERE aggregate_id = '3000'",
+        "CREATE TABLE last AS SELECT id FROM outbox WHERE aggregate_id = '30000';
+         UPDATE outbox SET id = gen_random_uuid() WHERE aggregate_id = '30000'",
     );
     refuses(&config).says("their rows are deleted or not pending");
-    f.db.execute("UPDATE outbox SET id = (TABLE last) WHERE aggregate_id = '3000'");
+    f.db.execute("UPDATE outbox SET id = (TABLE last) WHERE aggregate_id = '30000'");
 
-    config.run(&["teardown"]).exited(2).says("will keep the rows of unsent events (3000)");
-    assert_eq!(config.json(&["teardown", "--yes"])["left_in_tables"], 3000);
-    assert_eq!((objects(&f).len(), f.db.count("outbox WHERE published_at IS NULL")), (0, 2999));
+    config.run(&["teardown"]).exited(2).says("will keep the rows of unsent events (30000)");
+    assert_eq!(config.json(&["teardown", "--yes"])["left_in_tables"], 30000);
+    assert_eq!((objects(&f).len(), f.db.count("outbox WHERE published_at IS NULL")), (0, 29999));
 }
 
 #[test]

@@ -9,8 +9,8 @@ use crate::marking::{self, Mark};
 use crate::status::unsent::{Unsent, committed_at};
 use crate::{Deployment, Outbox, Outboxes, Result, recover, setup};
 
-/// Bytes of keys that are looked up together.
-const BATCH_SIZE: usize = 64 << 10;
+/// Bytes of keys that are looked up together. Postgres may scan the table for each batch, so they are few.
+const BATCH_SIZE: usize = 1 << 20;
 
 pub(super) enum Fate {
     /// The tables hold every unsent event, of which there are so many.
