@@ -44,7 +44,6 @@ impl Upkeep {
             Err(Closed::NameTaken { .. }) if super::is_off(deployment) => return Ok(None),
             Err(Closed::Lost { why }) => {
                 tracing::warn!(slot = name, why, "the replay window was lost, and starts afresh");
-                slot::drop(sql, &name).await?;
             }
             Err(Closed::NotMade) if self.has_seen_slot => {
                 tracing::warn!(slot = name, why = "dropped", "the replay window was lost, and starts afresh");
@@ -52,10 +51,17 @@ impl Upkeep {
             Err(Closed::NotMade) => {}
             Err(closed) => return Err(Error::Config(closed.to_string())),
         }
+        self.start_afresh(deployment).await.map(|()| None)
+    }
+
+    /// Makes the slot stand where the relay's does, without reading any log.
+    async fn start_afresh(&mut self, deployment: &Deployment) -> Result<()> {
+        let (sql, name) = (&deployment.sql, deployment.replay_slot());
+        slot::drop(sql, &name).await?;
         sql.execute("SELECT pg_copy_logical_replication_slot($1, $2, false)", &[&self.leading, &name])
             .await?;
         self.has_seen_slot = true;
-        Ok(None)
+        Ok(())
     }
 
     pub(crate) async fn tend(&mut self, deployment: &Deployment) -> Result<()> {
@@ -81,6 +87,10 @@ impl Upkeep {
         let step = size / u64::from(STEPS_PER_WINDOW);
         let by_size =
             (end.since(from) > size && confirmed.since(from) > step).then(|| Lsn(end.0 - (size - step)));
+        if by_size.is_some_and(|to| to >= confirmed) {
+            // The backlog alone fills the window, so there is nothing to keep and no need to read up to it.
+            return self.start_afresh(deployment).await;
+        }
         let pause = match by_size {
             Some(_) => self.rest,
             None => STEP.min(deployment.config.replay.window / STEPS_PER_WINDOW),
