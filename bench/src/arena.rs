@@ -41,6 +41,10 @@ impl Arena {
             .tls(&authority)
             .property("auto.create.topics.enable", "false")
             .property("broker.session.timeout.ms", "60000")
+            // Kafka's own defaults. The tests' broker does its chores every second, which shows in the p99.
+            .property("log.retention.check.interval.ms", "300000")
+            .property("log.cleaner.backoff.ms", "15000")
+            .property("broker.heartbeat.interval.ms", "2000")
             .property("log.segment.delete.delay.ms", "0")
             .start();
         Self { worker: None, postgres, kafka, authority, tweaks }

@@ -68,22 +68,29 @@ pub(crate) fn run(
     committed(f).delivered_to(&f.kafka, &backlog.topics).exactly_once();
 
     let counted_from = *commits.values().min().unwrap() + LEAD_IN;
-    let mut delays: Vec<_> = arrivals
-        .iter()
-        .map(|(arrived, message)| {
-            let payload: serde_json::Value = serde_json::from_slice(message.payload().unwrap()).unwrap();
-            (arrived, commits[&serde_json::from_value(payload["commit"].clone()).unwrap()])
-        })
-        .filter(|(_, committed)| *committed >= counted_from)
-        .map(|(arrived, committed)| arrived.saturating_sub(committed))
-        .collect();
-    delays.sort();
-    let percentile = |percent: usize| delays[(delays.len() * percent).div_ceil(100) - 1].as_secs_f64() * 1e3;
-    Figures::from([
-        (Measure::Rate, delays.len() as f64 / seconds as f64),
-        (Measure::P50, percentile(50)),
-        (Measure::P99, percentile(99)),
-    ])
+    let (mut to_consumer, mut to_producer) = (Vec::new(), Vec::new());
+    for (arrived, message) in &arrivals {
+        let payload: serde_json::Value = serde_json::from_slice(message.payload().unwrap()).unwrap();
+        let committed = commits[&serde_json::from_value(payload["commit"].clone()).unwrap()];
+        if committed >= counted_from {
+            // librdkafka stamps a record as it takes it, rounding down to the millisecond. Rounding up errs against us.
+            let taken = Duration::from_millis(message.timestamp().to_millis().unwrap() as u64 + 1);
+            to_consumer.push(arrived.saturating_sub(committed));
+            to_producer.push(taken.saturating_sub(committed));
+        }
+    }
+    let mut figures = Figures::from([
+        (Measure::Rate, to_consumer.len() as f64 / seconds as f64),
+        (Measure::P50, percentile(&mut to_consumer, 50)),
+        (Measure::P99, percentile(&mut to_consumer, 99)),
+    ]);
+    figures.extend(contestant.is_ours().then(|| (Measure::ProducerP99, percentile(&mut to_producer, 99))));
+    figures
+}
+
+/// In milliseconds.
+fn percentile(delays: &mut [Duration], percent: usize) -> f64 {
+    delays.select_nth_unstable((delays.len() * percent).div_ceil(100) - 1).1.as_secs_f64() * 1e3
 }
 
 /// Returns when each commit returned, by client and transaction number.

@@ -158,15 +158,20 @@ fn warm_up(arena: &mut Arena, options: &Options) {
     let uses_worker = selection.iter().any(|(scenario, contestants)| {
         scenario.kind != Kind::FirstEvent && contestants.iter().any(|who| who.is_debezium())
     });
-    let contestant = if uses_worker { Contestant::DebeziumTuned } else { Contestant::Outboxd };
+    // The broker takes other paths for librdkafka's requests than for the Java client's.
+    let contestants =
+        || uses_worker.then_some(Contestant::DebeziumTuned).into_iter().chain([Contestant::Outboxd]);
     let backlog = |arena: &Arena, events| Backlog::write(arena, Workload { events, ..Workload::STANDARD });
     // In two passes, since a new connector makes the JVM discard some of what it compiled.
     let half = backlog(arena, options.warm_up.div_ceil(2));
-    drain::run(arena, &half, contestant);
-    drain::run(arena, &half, contestant);
+    for contestant in contestants().chain(contestants()) {
+        drain::run(arena, &half, contestant);
+    }
     drop(half);
     if selection.iter().any(|(scenario, _)| matches!(scenario.kind, Kind::Latency(_))) {
-        latency::run(arena, &backlog(arena, 100), contestant, 2000, 15);
+        for contestant in contestants() {
+            latency::run(arena, &backlog(arena, 100), contestant, 2000, 15);
+        }
     }
 }
 

@@ -13,7 +13,7 @@ pub(crate) fn markdown(runs: &[Run]) -> String {
         settings.into_iter().collect::<Vec<_>>().join("\n"),
         "Figures are medians, with the lowest and highest in brackets.\n".to_owned(),
         figures(runs, |kind| kind == Kind::Drain, &[Rate, Cpu, PostgresCpu, BrokerCpu, Memory]),
-        figures(runs, |kind| matches!(kind, Kind::Latency(_)), &[P99, P50, Rate]),
+        figures(runs, |kind| matches!(kind, Kind::Latency(_)), &[P99, P50, ProducerP99, Rate]),
         figures(runs, |kind| kind == Kind::FirstEvent, &[FirstEvent]),
         against_targets(runs),
     ];

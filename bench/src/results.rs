@@ -21,6 +21,8 @@ pub(crate) enum Measure {
     Memory,
     P50,
     P99,
+    /// The part of the way that is outboxd's own, and not the broker's or the consumer's.
+    ProducerP99,
     FirstEvent,
 }
 
@@ -34,6 +36,7 @@ impl Measure {
             Self::Memory => "peak MiB",
             Self::P50 => "p50 ms",
             Self::P99 => "p99 ms",
+            Self::ProducerP99 => "p99 ms to the producer",
             Self::FirstEvent => "ms to first event",
         }
     }
