@@ -4,8 +4,7 @@
 //! then holds every parked event, and a key is free exactly when its last one has been sent.
 
 use super::dispatch::Outcome;
-use super::{Effect, Entry, Pipeline, weigh};
-use crate::marking::Mark;
+use super::{Effect, Pipeline};
 use crate::parking::store::{self, StoredRow, Waiting};
 use crate::parking::{Cause, Holds, Obstacle, Pass, Step, Verdict};
 use crate::{Event, Result};
@@ -78,18 +77,10 @@ impl Pipeline {
             Err(reason) => return Ok(Some(waiting.obstacle(Cause::Refused, reason))),
         };
         let event = Event { shape: &shape, row: row.values()?, place: row.place };
-        let (ledger, weight, tracer) = (&mut self.ledger, &mut self.weight, &self.tracer);
-        let open = |record: &outboxd_router::Record<'_>| {
-            let span = tracer.as_ref().and_then(|tracer| tracer.begin(record));
-            let effect = weigh(weight, Mark::of(&event).map(Effect::Mark));
-            ledger.open(ledger.latest(), Entry { committed_at: None, effect, span })
-        };
-        match self.dispatcher.dispatch(&event, &self.lot, Some(staying), open).await? {
-            Outcome::Sent => self.handle_sent(),
-            Outcome::Filtered => {}
-            Outcome::Stopped(obstacle) => return Ok(Some(obstacle)),
-        }
-        Ok(None)
+        Ok(match self.dispatch(&event, self.ledger.latest(), Some(staying)).await? {
+            Outcome::Sent | Outcome::Filtered => None,
+            Outcome::Stopped(obstacle) => Some(obstacle),
+        })
     }
 
     pub(super) fn remove(&mut self, waiting: &Waiting, verdict: Verdict) {

@@ -16,6 +16,7 @@ use outboxd_checkpoint::{Cadence, Ledger, Position, Progress};
 use outboxd_config::Config;
 use outboxd_decoder::{Feedback, Lsn, Origin};
 use outboxd_publisher::Publisher;
+use outboxd_router::Record;
 use tokio::sync::Mutex;
 use tokio_util::sync::CancellationToken;
 
@@ -25,7 +26,7 @@ use crate::exactly_once::ExactlyOnce;
 use crate::keeper::{Batch, Keeper};
 use crate::marking::Mark;
 use crate::metrics::Metrics;
-use crate::parking::{Lot, Obstacle, Parked, Pass, Verdict};
+use crate::parking::{Holds, Lot, Obstacle, Parked, Pass, Verdict};
 use crate::{Error, Event, Item, Outboxes, Relay, Result, Source, Tracer, printable};
 
 /// Bounds the ledger while one partition is stalled and the others go on.
@@ -190,17 +191,8 @@ impl Pipeline {
             Item::Nothing => return Ok(()),
         };
         let progress = event.place.pass(self.ledger.latest());
-        let committed_at = event.place.origin().map(|origin| origin.committed_at);
-        let (ledger, weight, tracer) = (&mut self.ledger, &mut self.weight, &self.tracer);
-        let open = |record: &outboxd_router::Record<'_>| {
-            let span = tracer.as_ref().and_then(|tracer| tracer.begin(record));
-            ledger.open(
-                progress,
-                Entry { committed_at, effect: weigh(weight, Mark::of(&event).map(Effect::Mark)), span },
-            )
-        };
-        match self.dispatcher.dispatch(&event, &self.lot, None, open).await? {
-            Outcome::Sent => self.handle_sent(),
+        match self.dispatch(&event, progress, None).await? {
+            Outcome::Sent => {}
             Outcome::Filtered => self.ledger.advance(progress),
             Outcome::Stopped(obstacle) => self.park(&event, progress, *obstacle)?,
         }
@@ -215,11 +207,25 @@ impl Pipeline {
         self.ledger.advance(Progress { position: latest.position.max(Position::from(lsn)), ..latest });
     }
 
+    /// Sends the event if it can go, with a ledger entry that waits for Kafka. For a parked event,
+    /// `ahead` are the earlier ones that stay.
     #[inline]
-    fn handle_sent(&mut self) {
-        if let Some(exactly_once) = &mut self.exactly_once {
-            exactly_once.handle_sent();
-        }
+    async fn dispatch(
+        &mut self,
+        event: &Event<'_>,
+        progress: Progress,
+        ahead: Option<&Holds>,
+    ) -> Result<Outcome> {
+        let committed_at = event.place.origin().filter(|_| ahead.is_none()).map(|origin| origin.committed_at);
+        let open = |record: &Record<'_>| {
+            if let Some(exactly_once) = &mut self.exactly_once {
+                exactly_once.handle_sent();
+            }
+            let span = self.tracer.as_ref().and_then(|tracer| tracer.begin(record));
+            let effect = weigh(&mut self.weight, Mark::of(event).map(Effect::Mark));
+            self.ledger.open(progress, Entry { committed_at, effect, span })
+        };
+        self.dispatcher.dispatch(event, &self.lot, ahead, open).await
     }
 
     fn park(&mut self, event: &Event<'_>, progress: Progress, obstacle: Obstacle) -> Result<()> {
