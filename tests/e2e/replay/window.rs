@@ -6,6 +6,16 @@ fn slot(f: &Fixture, column: &str) -> String {
     format!("(SELECT {column} FROM pg_replication_slots WHERE slot_name = '{}_replay')", f.name)
 }
 
+/// Returns the condition that the relay has passed it.
+fn write_a_mebibyte(f: &Fixture) -> String {
+    let end: String = f.db.value("SELECT pg_logical_emit_message(false, 'noise', repeat('x', 1 << 20))");
+    f.db.execute("CHECKPOINT");
+    format!(
+        "(SELECT confirmed_flush_lsn >= '{end}' FROM pg_replication_slots WHERE slot_name = '{}')",
+        f.name
+    )
+}
+
 #[test]
 fn the_window_moves_on_with_age_never_passes_the_relay_and_can_be_turned_off() {
     let f = Fixture::new();
@@ -44,10 +54,33 @@ fn the_window_waits_for_a_free_slot_and_keeps_within_its_size() {
     f.db.execute("SELECT pg_drop_replication_slot('other')");
     f.db.wait_until(&format!("{} IS NOT NULL", slot(&f, "1")));
     for _ in 0..10 {
-        f.db.execute("SELECT pg_logical_emit_message(false, 'noise', repeat('x', 1 << 20)); CHECKPOINT");
+        // A backlog would take the window's place.
+        f.db.wait_until(&write_a_mebibyte(&f));
     }
     f.db.wait_until(&format!("pg_current_wal_lsn() - {} < 6 << 20", slot(&f, "restart_lsn")));
     assert!(f.db.holds(&format!("pg_current_wal_lsn() - {} > 3 << 20", slot(&f, "confirmed_flush_lsn"))));
+}
+
+#[test]
+fn a_backlog_that_fills_the_window_leaves_it_holding_no_more_than_the_relay() {
+    let f = Fixture::on(Postgres::start(), Kafka::shared());
+    let kafka = f.kafka.proxy();
+    let mut relay =
+        f.config().set("kafka.brokers", kafka.address()).set("replay.window_size", "4MiB").start();
+    f.write(10);
+    f.db.wait_until(&write_a_mebibyte(&f));
+    let sent = f.confirmed();
+
+    kafka.stall();
+    f.write(10);
+    let unsent = f.db.lsn();
+    for _ in 0..5 {
+        write_a_mebibyte(&f);
+    }
+    f.db.wait_until(&format!("{} >= '{sent}' AND {0} < '{unsent}'", slot(&f, "confirmed_flush_lsn")));
+    kafka.resume();
+    f.delivered();
+    assert!(!relay.stop().stderr.contains("the replay window was lost"));
 }
 
 #[test]
