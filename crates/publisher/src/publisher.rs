@@ -109,7 +109,7 @@ impl Publisher {
     }
 
     /// Checks the record against its topic, and picks the partition. Waits for the broker only on
-    /// meeting a topic, and before rejecting a record.
+    /// meeting a topic, after [`Self::doubt_topics`], and before rejecting a record.
     #[inline]
     pub async fn place(&mut self, record: &Record<'_>) -> Result<Result<Placement, Rejection>, Error> {
         if let Some(index) = self.topics.index_of(record.topic) {
@@ -117,7 +117,7 @@ impl Publisher {
             let topic = &self.topics.all[index];
             // Unavailable topics are refreshed in the background.
             let is_fresh = || topic.facts.is_err() || topic.checked.elapsed() < FRESH;
-            if placed.is_ok() || topic.checked >= self.doubted && is_fresh() {
+            if topic.checked >= self.doubted && (placed.is_ok() || is_fresh()) {
                 return Ok(placed);
             }
         }
@@ -125,7 +125,7 @@ impl Publisher {
         Ok(self.place_in(index, record))
     }
 
-    /// No record is rejected on what was known of its topic before this call.
+    /// No record is placed or rejected on what was known of its topic before this call.
     pub fn doubt_topics(&mut self) {
         self.doubted = Instant::now();
     }

@@ -42,6 +42,29 @@ fn a_deleted_topic_is_rebuilt_in_order_under_live_load() {
 }
 
 #[test]
+fn held_events_follow_a_rebuilt_topics_new_number_of_partitions() {
+    let f = Fixture::new();
+    let config = f.config();
+    let mut relay = config.start();
+    f.write(50);
+    f.delivered();
+    let prepared =
+        replay(&config, &["--since=1h", "--topic", &f.events(), "--rewind", "--prepare"]).success();
+    f.write(50);
+    f.wait_until_confirmed();
+    relay.freeze();
+    f.kafka.delete_topic(&f.events());
+    f.kafka.create_topic(&f.events(), 12, &[]);
+    relay.thaw();
+    resume(&f, &prepared).success();
+    f.write(50);
+
+    f.delivered().exactly_once();
+    let report = config.json(&["verify"]);
+    assert_eq!((&report["faults"], &report["matched"]), (&0.into(), &150.into()), "{report}");
+}
+
+#[test]
 fn a_rewind_after_the_topic_was_recreated_ends_in_order_and_verifies() {
     let f = Fixture::new();
     let config = f.config();

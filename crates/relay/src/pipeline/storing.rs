@@ -8,7 +8,7 @@ use tokio_util::task::AbortOnDropHandle;
 use super::{Effect, Entry, MAX_WEIGHT, Pipeline};
 use crate::keeper::Orders;
 use crate::metrics::{Metrics, micros_between, unix_micros};
-use crate::parking::Verdict;
+use crate::parking::{TopicHold, Verdict};
 use crate::{Error, Result};
 
 /// How often the guards and orders are read when there is nothing to store.
@@ -188,12 +188,13 @@ impl Pipeline {
         if round.changes_parked {
             self.dispatcher.publisher.precautions().pardon();
         }
-        self.pass_is_due |= orders.parked_requests && self.pass.is_none()
-            || self
-                .lot
-                .topic_holds
-                .iter()
-                .any(|hold| orders.topic_holds.iter().all(|kept| kept.seq != hold.seq));
+        let has_ended = |hold: &TopicHold| orders.topic_holds.iter().all(|kept| kept.seq != hold.seq);
+        if self.lot.topic_holds.iter().any(has_ended) {
+            // A held topic may have been recreated, with another number of partitions.
+            self.dispatcher.publisher.doubt_topics();
+            self.pass_is_due = true;
+        }
+        self.pass_is_due |= orders.parked_requests && self.pass.is_none();
         self.lot.topic_holds = orders.topic_holds;
         self.next_publication_at = orders.next_publication_at;
         self.report();
