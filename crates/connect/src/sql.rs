@@ -1,13 +1,16 @@
 //! A connection for SQL: a finished login, handed to `tokio-postgres`.
 
+use std::collections::HashMap;
 use std::io;
 use std::ops::{Deref, DerefMut};
 use std::pin::Pin;
+use std::sync::{Mutex, PoisonError};
 use std::task::{Context, Poll};
 
 use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
 use tokio::task::AbortHandle;
-use tokio_postgres::{Client, Config, NoTls};
+use tokio_postgres::types::ToSql;
+use tokio_postgres::{Client, Config, NoTls, Row, Statement};
 
 use crate::{Database, Socket, describe};
 
@@ -17,6 +20,7 @@ pub struct Sql {
     client: Client,
     server: Database,
     version: u32,
+    statements: Mutex<HashMap<String, Statement>>,
     driver: AbortHandle,
 }
 
@@ -30,7 +34,7 @@ impl Sql {
                 tracing::debug!(cause = describe(&error), "sql connection ended");
             }
         });
-        Ok(Self { client, server, version, driver: driver.abort_handle() })
+        Ok(Self { client, server, version, statements: Mutex::default(), driver: driver.abort_handle() })
     }
 
     /// The database, pinned to the host and address that this connection reached.
@@ -41,6 +45,25 @@ impl Sql {
     /// The server's version as a number: 150018 is 15.18.
     pub fn version(&self) -> u32 {
         self.version
+    }
+
+    /// As [`Client::query`], for a query that is repeated: it is parsed once, and Postgres may keep its plan.
+    pub async fn query_cached(
+        &self,
+        query: &str,
+        parameters: &[&(dyn ToSql + Sync)],
+    ) -> Result<Vec<Row>, tokio_postgres::Error> {
+        let statements = || self.statements.lock().unwrap_or_else(PoisonError::into_inner);
+        let known = statements().get(query).cloned();
+        let statement = match known {
+            Some(statement) => statement,
+            None => {
+                let statement = self.client.prepare(query).await?;
+                statements().insert(query.to_owned(), statement.clone());
+                statement
+            }
+        };
+        self.client.query(&statement, parameters).await
     }
 }
 

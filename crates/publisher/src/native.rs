@@ -276,8 +276,9 @@ unsafe fn text(pointer: *const c_char) -> Option<String> {
     (!pointer.is_null()).then(|| unsafe { CStr::from_ptr(pointer) }.to_string_lossy().into_owned())
 }
 
+/// librdkafka's constructors give null for an empty name.
 fn c_string(topic: &str) -> Outcome<CString> {
-    CString::new(topic).map_err(|_| RDKafkaErrorCode::InvalidTopic)
+    CString::new(topic).ok().filter(|name| !name.is_empty()).ok_or(RDKafkaErrorCode::InvalidTopic)
 }
 
 fn check(error: rd_kafka_resp_err_t) -> Outcome<()> {

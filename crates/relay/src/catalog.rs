@@ -1,6 +1,6 @@
 //! What Postgres's catalog says about a table.
 
-use outboxd_connect::quote_ident;
+use outboxd_connect::{Sql, quote_ident};
 use outboxd_router::Column;
 use tokio_postgres::Client;
 use tokio_postgres::error::SqlState;
@@ -39,7 +39,7 @@ pub struct TableColumn {
 
 impl Table {
     /// `name` is in SQL syntax, so unquoted letters fold to lowercase.
-    pub async fn find(sql: &Client, name: &str) -> Result<Option<Self>> {
+    pub async fn find(sql: &Sql, name: &str) -> Result<Option<Self>> {
         let class = "SELECT c.oid, format('%I.%I', n.nspname, c.relname), c.relkind = 'p', c.relkind IN ('r', 'p'),
             (SELECT ARRAY(SELECT a.attname::text FROM unnest(i.indkey[0:i.indnkeyatts - 1]) WITH ORDINALITY k(attnum, n)
                           JOIN pg_attribute a ON a.attrelid = c.oid AND a.attnum = k.attnum ORDER BY k.n)
@@ -49,9 +49,9 @@ impl Table {
                    AND a.attnum = ANY (i.indkey[0:i.indnkeyatts - 1]) AND (NOT a.attnotnull OR a.attgenerated <> ''))
              ORDER BY i.indisprimary DESC, i.indexrelid LIMIT 1)
             FROM pg_class c JOIN pg_namespace n ON n.oid = c.relnamespace WHERE c.oid = to_regclass($1)";
-        let row = match sql.query_typed_opt(class, &[(&name, Type::TEXT)]).await {
+        let row = match sql.query_cached(class, &[&name]).await {
             Err(error) if error.code() == Some(&SqlState::INVALID_NAME) => None,
-            row => row?,
+            rows => rows?.pop(),
         };
         let Some(row) = row else { return Ok(None) };
         if !row.try_get::<_, bool>(3)? {
@@ -68,7 +68,7 @@ impl Table {
     }
 
     /// As [`Self::find`], with an error that suggests what may have been meant.
-    pub async fn describe(sql: &Client, name: &str) -> Result<Self> {
+    pub async fn describe(sql: &Sql, name: &str) -> Result<Self> {
         if let Some(table) = Self::find(sql, name).await? {
             return Ok(table);
         }
@@ -111,7 +111,7 @@ impl Table {
     }
 }
 
-async fn columns(sql: &Client, table: u32) -> Result<Vec<TableColumn>> {
+async fn columns(sql: &Sql, table: u32) -> Result<Vec<TableColumn>> {
     let query = format!(
         "WITH RECURSIVE wanted AS (
             SELECT atttypid AS oid, * FROM pg_attribute
@@ -127,7 +127,7 @@ async fn columns(sql: &Client, table: u32) -> Result<Vec<TableColumn>> {
             not_null: row.try_get(3)?,
         })
     };
-    sql.query_typed(&query, &[(&table, Type::OID)]).await?.iter().map(column).collect()
+    sql.query_cached(&query, &[&table]).await?.iter().map(column).collect()
 }
 
 /// A relation's columns from the log, with domains replaced by the types beneath them.

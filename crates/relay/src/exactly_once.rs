@@ -8,12 +8,12 @@
 use std::collections::HashSet;
 use std::time::{Duration, Instant};
 
-use outboxd_checkpoint::{Lease, Position, Progress, State, read_lsn};
+use outboxd_checkpoint::{Lease, Position, Progress, State};
 use outboxd_decoder::{Origin, System};
 use outboxd_publisher::{Cluster, Producer, Transactions};
 use serde::{Deserialize, Serialize};
 
-use crate::{Deployment, Place, Result, parking};
+use crate::{Deployment, Place, Result, parking, window};
 
 /// How long a transaction gathers a backlog's records. When caught up, each commits at once.
 pub(crate) const BACKLOG_TRANSACTION: Duration = Duration::from_millis(500);
@@ -130,8 +130,7 @@ async fn vet(
     else {
         return Ok(None);
     };
-    let log_end = deployment.sql.query_one("SELECT pg_current_wal_flush_lsn() AS lsn", &[]).await?;
-    let log_end = read_lsn(&log_end, "lsn")?.unwrap_or_default();
+    let log_end = window::log_end(&deployment.sql).await?;
     let lost = note.last_event.filter(|event| event.commit_lsn >= shared.min(log_end));
     if let Some(event) = lost {
         report_lost_events(event.commit_lsn, shared.min(log_end));

@@ -8,7 +8,7 @@ use outboxd_checkpoint::{Lease, Position, Progress, State};
 use outboxd_connect::Database;
 use outboxd_decoder::Lsn;
 use tokio::time::{sleep, timeout};
-use tokio_postgres::types::{Json, Type};
+use tokio_postgres::types::Json;
 use tokio_postgres::{Client, Transaction};
 
 use crate::guard::{self, Fingerprint};
@@ -140,7 +140,8 @@ impl Keeper {
     }
 
     fn watchdog(&self) -> impl Future<Output = Result<Infallible>> + use<> {
-        watch(self.deployment.sql.server().clone(), self.pid, self.metrics.clone())
+        let Self { deployment, pid, metrics, .. } = self;
+        watch(deployment.sql.server().clone(), *pid, deployment.application_name(), metrics.clone())
     }
 
     async fn check_guards(&mut self) -> Result<()> {
@@ -174,10 +175,7 @@ impl Keeper {
     async fn read_orders(&self) -> Result<Orders> {
         let (sql, name) = (&self.deployment.sql, &self.lease.name);
         let query = "SELECT next_publication, trouble FROM outboxd.pipeline WHERE name = $1 AND term = $2";
-        let row = sql
-            .query_typed_opt(query, &[(name, Type::TEXT), (&self.lease.term, Type::INT8)])
-            .await?
-            .ok_or_else(replaced)?;
+        let row = sql.query_cached(query, &[name, &self.lease.term]).await?.pop().ok_or_else(replaced)?;
         let trouble = self.metrics.trouble();
         if row.try_get::<_, Option<String>>(1)? != trouble {
             record_trouble(sql, name, trouble.as_deref()).await?;
@@ -218,15 +216,24 @@ async fn watched<T>(
 
 /// Looks at a slow round from another connection. A commit that waits for a synchronous standby
 /// looks just like a dead link from inside, and only the latter is a reason to stop publishing.
-async fn watch(server: Database, pid: i32, metrics: Arc<Metrics>) -> Result<Infallible> {
+async fn watch(
+    server: Database,
+    pid: i32,
+    application_name: String,
+    metrics: Arc<Metrics>,
+) -> Result<Infallible> {
     let query = "SELECT wait_event IS NOT DISTINCT FROM 'SyncRep' FROM pg_stat_activity
         WHERE pid = $1 AND NOT (wait_event_type IS NOT DISTINCT FROM 'Client' AND state_change < now() - interval '6s')";
     let dead =
         || Error::Transient("Postgres does not answer on the connection that stores checkpoints".into());
     loop {
         sleep(WATCH_INTERVAL).await;
-        let look =
-            async { Ok::<_, Error>(server.sql("outboxd").await?.query_opt_scalar(query, &[&pid]).await?) };
+        let look = async {
+            let sql = server.sql("outboxd").await?;
+            // The standby that the commit waits for may be the relay itself.
+            slot::ensure_asynchronous(&sql, &application_name).await?;
+            Ok::<_, Error>(sql.query_opt_scalar(query, &[&pid]).await?)
+        };
         if timeout(WATCH_INTERVAL, look).await.map_err(|_| dead())??.ok_or_else(dead)? {
             let trouble = "checkpoints wait for a synchronous standby, so the slot cannot advance; bring the standby back";
             if metrics.set_trouble(Some(trouble.to_owned())) {

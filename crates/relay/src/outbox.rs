@@ -4,7 +4,7 @@ use std::sync::{Arc, Mutex, PoisonError};
 
 use futures_util::{Stream, TryStreamExt, future};
 use outboxd_config::{AfterPublish, Config, Source};
-use outboxd_connect::{quote_ident, quote_literal};
+use outboxd_connect::{Sql, quote_ident, quote_literal};
 use outboxd_router::{Column, MappingError, Router};
 use tokio_postgres::types::Type;
 use tokio_postgres::{Client, SimpleQueryMessage, SimpleQueryRow};
@@ -39,7 +39,7 @@ pub struct Outbox {
 
 impl Outbox {
     /// Fails if the table is missing, or the mapping does not fit it.
-    pub async fn resolve(sql: &Client, config: &outboxd_config::Outbox) -> Result<Self> {
+    pub async fn resolve(sql: &Sql, config: &outboxd_config::Outbox) -> Result<Self> {
         let (name, table) = match &config.source {
             Source::Table(name) => {
                 Table::describe(sql, name).await.map(|table| (table.name.clone(), Some(table)))?
@@ -87,12 +87,12 @@ impl Outbox {
 
     /// SQL for the table's rows that are this pipeline's: those that pass the mapping's filter and,
     /// where the publication has one, its row filter.
-    pub async fn scope(&self, sql: &Client, publication: &str) -> Result<String> {
+    pub async fn scope(&self, sql: &Sql, publication: &str) -> Result<String> {
         let row_filter = "SELECT pg_get_expr(r.prqual, r.prrelid) FROM pg_publication_rel r
             JOIN pg_publication p ON p.oid = r.prpubid WHERE p.pubname = $1 AND r.prrelid = $2 AND r.prqual IS NOT NULL";
         let mut conditions = vec!["true".to_owned()];
         if let Some(table) = &self.table
-            && server_version(sql).await? >= 150000
+            && sql.version() >= 150000
         {
             conditions.extend(sql.query_scalar::<String, _>(row_filter, &[&publication, &table.oid]).await?);
         }
@@ -149,16 +149,12 @@ pub(crate) fn reading_error(table: &str, error: tokio_postgres::Error) -> Error 
     }
 }
 
-pub(crate) async fn server_version(sql: &Client) -> Result<i32> {
-    Ok(sql.query_typed_one("SELECT current_setting('server_version_num')::int", &[]).await?.try_get(0)?)
-}
-
 /// Every outbox of a configuration. Clones share them.
 #[derive(Clone)]
 pub struct Outboxes(Arc<[Outbox]>);
 
 impl Outboxes {
-    pub async fn resolve(sql: &Client, config: &Config) -> Result<Self> {
+    pub async fn resolve(sql: &Sql, config: &Config) -> Result<Self> {
         let mut outboxes: Vec<Outbox> = Vec::new();
         for config in &config.outboxes {
             let outbox = Outbox::resolve(sql, config).await?;

@@ -308,6 +308,26 @@ fn it_is_never_a_synchronous_standby() {
 }
 
 #[test]
+fn a_checkpoint_does_not_wait_for_the_relay_itself() {
+    let f = Fixture::with_own_postgres();
+    let mut relay = f.config().start();
+    let blocker = f.db.session();
+    blocker.execute("BEGIN; LOCK outboxd.checkpoint IN SHARE MODE");
+    f.write(10);
+    f.db.wait_until(
+        "EXISTS (SELECT FROM pg_locks WHERE NOT granted AND relation = 'outboxd.checkpoint'::regclass)",
+    );
+    // Past the guards, and before the commit.
+    f.postgres.set("synchronous_standby_names", "*");
+    blocker.execute("ROLLBACK");
+    relay.wait_for_log("would make the relay a synchronous standby");
+    f.db.wait_until("NOT EXISTS (SELECT FROM pg_stat_replication)");
+    f.postgres.set("synchronous_standby_names", "");
+    f.write(10);
+    f.delivered();
+}
+
+#[test]
 fn row_level_security_cannot_shorten_a_recovery() {
     let f = Fixture::new();
     perform(

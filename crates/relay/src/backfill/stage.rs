@@ -24,7 +24,7 @@ pub(crate) async fn open_snapshot(deployment: &Deployment, snapshot: &str) -> Re
 }
 
 /// SQL for the rows that a first start publishes.
-pub(crate) async fn pending_condition(sql: &Client, outbox: &Outbox, publication: &str) -> Result<String> {
+pub(crate) async fn pending_condition(sql: &Sql, outbox: &Outbox, publication: &str) -> Result<String> {
     Ok(format!("{} AND {}", crate::setup::pending(outbox), outbox.scope(sql, publication).await?))
 }
 

@@ -2,13 +2,10 @@
 
 use std::collections::BTreeMap;
 
-use outboxd_connect::quote_ident;
+use outboxd_connect::{Sql, quote_ident};
 use serde::{Deserialize, Serialize};
-use tokio_postgres::Client;
-use tokio_postgres::types::Type;
 
 use crate::Result;
-use crate::outbox::server_version;
 
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Leaf {
@@ -25,8 +22,8 @@ pub struct Leaf {
 
 impl Leaf {
     /// Walks `pg_inherits` rather than `pg_partition_tree`, which would wait for locks.
-    pub(super) async fn all(sql: &Client, table: u32, publication: &str) -> Result<BTreeMap<u32, Self>> {
-        let by_schema = match server_version(sql).await? {
+    pub(super) async fn all(sql: &Sql, table: u32, publication: &str) -> Result<BTreeMap<u32, Self>> {
+        let by_schema = match sql.version() {
             ..150000 => "",
             _ => "UNION ALL SELECT s.oid FROM pg_publication_namespace s JOIN pg_class a ON a.relnamespace = s.pnnspid
                   WHERE s.pnpubid = p.oid AND a.oid = ANY (lineage.oids)",
@@ -34,7 +31,7 @@ impl Leaf {
         // Of the links between the outbox and a leaf, the newest counts. OIDs would not tell which that is.
         let query = format!(
             "WITH RECURSIVE tree(oid, xid, cid) AS (
-                SELECT $1, NULL::xid, NULL::bigint
+                SELECT $1::oid, NULL::xid, NULL::bigint
                 UNION ALL SELECT i.inhrelid, CASE WHEN above THEN tree.xid ELSE i.xmin END,
                     CASE WHEN above THEN tree.cid ELSE i.cmin::text::bigint END
                 FROM pg_inherits i JOIN tree ON i.inhparent = tree.oid,
@@ -63,7 +60,7 @@ impl Leaf {
             };
             Ok((row.try_get(0)?, leaf))
         };
-        let rows = sql.query_typed(&query, &[(&table, Type::OID), (&publication, Type::TEXT)]).await?;
+        let rows = sql.query_cached(&query, &[&table, &publication]).await?;
         rows.iter().map(leaf).collect()
     }
 
@@ -85,7 +82,7 @@ impl Leaf {
 
 /// A look at the rows of a leaf that is new or has changed. Unlike [`Leaf::all`], it takes locks.
 pub(super) struct Contents<'a> {
-    sql: &'a Client,
+    sql: &'a Sql,
     /// `FROM` and `WHERE` for its rows. Through the outbox, since the relay's role need have no right on a partition.
     rows: String,
     created_by: String,
@@ -95,7 +92,7 @@ pub(super) struct Contents<'a> {
 
 impl<'a> Contents<'a> {
     /// `None` if the leaf has been dropped meanwhile.
-    pub(super) async fn of(sql: &'a Client, outbox: &str, leaf: u32) -> Result<Option<Self>> {
+    pub(super) async fn of(sql: &'a Sql, outbox: &str, leaf: u32) -> Result<Option<Self>> {
         // The partition's bounds let Postgres leave the other partitions unread.
         let query = "SELECT coalesce(pg_get_partition_constraintdef(c.oid), 'true'), t.xmin::text,
                 coalesce(pg_relation_size(c.oid), 0) = 0, c.relfilenode <> c.oid
@@ -121,7 +118,7 @@ impl<'a> Contents<'a> {
 
     /// Postgres 14 goes on ignoring a table whose writes it saw before the table was attached.
     pub(super) async fn may_be_ignored(&self, (xid, _): &(String, i64)) -> Result<bool> {
-        if *xid == self.created_by || server_version(self.sql).await? >= 150000 {
+        if *xid == self.created_by || self.sql.version() >= 150000 {
             return Ok(false);
         }
         Ok(self.was_truncated || !self.is_empty && !self.any("ctid = '(0,1)'").await?)

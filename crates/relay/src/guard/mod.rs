@@ -9,10 +9,9 @@ use std::collections::BTreeMap;
 
 use outboxd_checkpoint::State;
 use outboxd_config::{Config, Source};
+use outboxd_connect::Sql;
 use outboxd_router::Column;
 use serde::{Deserialize, Serialize};
-use tokio_postgres::Client;
-use tokio_postgres::types::Type;
 
 use self::leaf::Contents;
 pub use self::leaf::Leaf;
@@ -58,7 +57,7 @@ impl Watched {
     }
 
     /// Why a leaf that is new or has changed holds rows that the stream will not give.
-    async fn hidden_rows(&self, sql: &Client, table: &str, oid: u32, leaf: &Leaf) -> Result<Option<String>> {
+    async fn hidden_rows(&self, sql: &Sql, table: &str, oid: u32, leaf: &Leaf) -> Result<Option<String>> {
         let (known, name) = (self.leaves.get(&oid), &leaf.name);
         let attached_by =
             leaf.attached_by.as_ref().filter(|_| known.is_none_or(|it| it.attached_by != leaf.attached_by));
@@ -90,9 +89,9 @@ impl Watched {
 
 impl Fingerprint {
     /// How the publication and the configured tables stand now. Missing ones are left out.
-    pub async fn take(sql: &Client, config: &Config, publication: &str) -> Result<Self> {
+    pub async fn take(sql: &Sql, config: &Config, publication: &str) -> Result<Self> {
         let query = "SELECT oid, xmin::text, NOT pubviaroot FROM pg_publication WHERE pubname = $1";
-        let row = sql.query_typed_opt(query, &[(&publication, Type::TEXT)]).await?;
+        let row = sql.query_cached(query, &[&publication]).await?.pop();
         let sends_leaf_names = row.as_ref().map_or(Ok(false), |row| row.try_get(2))?;
         let identity = row.map(|row| Ok::<_, Error>((row.try_get(0)?, row.try_get(1)?))).transpose()?;
         let mut tables = BTreeMap::new();
@@ -122,7 +121,7 @@ impl Fingerprint {
     }
 
     /// Advice for a configured table that now goes by another name.
-    pub(crate) async fn new_name(&self, sql: &Client) -> Result<Option<String>> {
+    pub(crate) async fn new_name(&self, sql: &Sql) -> Result<Option<String>> {
         let query = "SELECT oid::regclass::text FROM pg_class WHERE oid = $1 AND to_regclass($2) IS NULL";
         for (name, table) in &self.tables {
             if let Some(new) = sql.query_opt_scalar::<String, _>(query, &[&table.oid, name]).await? {
@@ -152,7 +151,7 @@ impl Fingerprint {
     /// Tables that it does not know yet stay out.
     pub async fn verify(
         &self,
-        sql: &Client,
+        sql: &Sql,
         config: &Config,
         publication: &str,
     ) -> Result<Result<Self, Breach>> {
@@ -233,7 +232,7 @@ pub enum Breach {
 /// Verifies a pipeline's fingerprint. A silent breach is recorded, and stands until `recover`.
 pub(crate) async fn enforce(
     fingerprint: &Fingerprint,
-    sql: &Client,
+    sql: &Sql,
     config: &Config,
     name: &str,
     publication: &str,
@@ -242,6 +241,8 @@ pub(crate) async fn enforce(
         Ok(updated) => Ok(updated),
         Err(Breach::Columns(reason)) => Err(Error::gap(reason)),
         Err(Breach::Silent(reason)) => {
+            // The breach may be undone before the next look, so recording it has to wait for the row.
+            sql.batch_execute("SET lock_timeout = 0").await?;
             // Not if the fingerprint has been replaced meanwhile, as by `recover`.
             let record = "UPDATE outboxd.pipeline SET gap = coalesce(gap, $2) WHERE name = $1 AND fingerprint -> 'publication' = $3";
             sql.execute(record, &[&name, &reason, &serde_json::json!(fingerprint.publication)]).await?;

@@ -11,7 +11,7 @@ use std::sync::Arc;
 
 pub(crate) use key::RowKey;
 use outboxd_config::AfterPublish;
-use outboxd_connect::{describe, quote_ident};
+use outboxd_connect::{Sql, describe, quote_ident};
 use outboxd_decoder::tuple;
 use tokio_postgres::Client;
 use tokio_postgres::types::{ToSql, Type};
@@ -158,7 +158,7 @@ impl<'a> Marker<'a> {
     }
 
     /// Whether a key column has been renamed or dropped. Our `table` may be older than that change.
-    async fn has_lost_its_key(&self, sql: &Client) -> Result<bool> {
+    async fn has_lost_its_key(&self, sql: &Sql) -> Result<bool> {
         let now = Table::find(sql, &self.table.name).await?;
         Ok(now.is_some_and(|now| self.columns.iter().any(|name| now.column(name).is_none())))
     }

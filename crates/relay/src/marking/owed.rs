@@ -4,7 +4,7 @@ use std::collections::HashSet;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use outboxd_connect::describe;
+use outboxd_connect::{Sql, describe};
 use tokio_postgres::Client;
 use tokio_postgres::error::SqlState;
 use tokio_postgres::types::Type;
@@ -48,7 +48,7 @@ struct Owed {
 }
 
 /// Tries the marks that are due, or with `all` every one.
-pub(crate) async fn retry(sql: &Client, pipeline: &str, outboxes: &Outboxes, all: bool) -> Result<()> {
+pub(crate) async fn retry(sql: &Sql, pipeline: &str, outboxes: &Outboxes, all: bool) -> Result<()> {
     let deadline = Instant::now() + ROUND;
     let due = "SELECT seq, ctid::text, outbox, key_columns, key_values,
             coalesce(pg_visible_in_snapshot(xid, pg_current_snapshot()), true)
@@ -108,7 +108,7 @@ async fn change(sql: &Client, statement: &str, entries: &[&Owed]) -> Result<()> 
 }
 
 /// Returns the entries that are still owed.
-async fn attempt(sql: &Client, outboxes: &Outboxes, batch: &[Owed]) -> super::Attempt<Vec<i64>> {
+async fn attempt(sql: &Sql, outboxes: &Outboxes, batch: &[Owed]) -> super::Attempt<Vec<i64>> {
     let Some(marker) = Marker::new(outboxes.get(&batch[0].outbox), &batch[0].columns) else {
         return Ok(Ok(Vec::new()));
     };

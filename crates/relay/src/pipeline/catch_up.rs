@@ -3,11 +3,9 @@
 use std::collections::HashSet;
 
 use outboxd_checkpoint::Position;
-use outboxd_decoder::tuple;
 
 use super::{Effect, Pipeline};
 use crate::backfill::Backfill;
-use crate::error::damaged;
 use crate::exactly_once::Committed;
 use crate::marking::Mark;
 use crate::parking::Verdict;
@@ -73,8 +71,7 @@ impl Pipeline {
                 if let Some(row) = &waiting.row
                     && let Ok(shape) = self.outboxes.stored_shape(&row.outbox, &row.columns)
                 {
-                    let values = tuple::decode(&mut &row.tuple[..]).map_err(damaged)?;
-                    let mark = Mark::of(&Event { shape: &shape, row: values, place: row.place });
+                    let mark = Mark::of(&Event { shape: &shape, row: row.values()?, place: row.place });
                     self.append(self.ledger.latest(), mark.map(Effect::Mark));
                 }
                 self.remove(waiting, Verdict::Released);

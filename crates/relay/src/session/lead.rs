@@ -68,9 +68,9 @@ impl Session {
         }
         relay.metrics.set_role(Role::Leader);
         memory.has_worked = true;
-        let _chores = AbortOnDropHandle::new(tokio::spawn(chores));
+        let chores = AbortOnDropHandle::new(tokio::spawn(chores));
 
-        let outcome = publish(&mut pipeline, is_exactly_once, backfill, &mut feed, &state).await;
+        let outcome = publish(&mut pipeline, is_exactly_once, backfill, &mut feed, &state, chores).await;
         if outcome.is_err() {
             // The first failure is the one to report.
             let _ = timeout(SALVAGE_TIMEOUT, pipeline.salvage()).await;
@@ -89,6 +89,7 @@ async fn publish(
     mut backfill: Backfill,
     feed: &mut Feed,
     state: &State,
+    chores: AbortOnDropHandle<()>,
 ) -> Result<()> {
     if is_exactly_once {
         // This term's notes count only once it has stored a checkpoint.
@@ -106,6 +107,9 @@ async fn publish(
     }
     pipeline.settle().await?;
     if end == End::NextPublication {
+        // They would reopen the replay window that the switch closes.
+        chores.abort();
+        let _ = chores.await;
         pipeline.switch_publication().await?;
         tracing::info!("moved to the relay's own publication");
     }

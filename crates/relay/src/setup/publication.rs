@@ -1,13 +1,12 @@
 //! Creating a publication, vetting an adopted one, and moving from an adopted one to our own.
 
-use outboxd_connect::quote_ident;
+use outboxd_connect::{Sql, quote_ident};
 use outboxd_decoder::Lsn;
 use serde::{Deserialize, Serialize};
 use tokio_postgres::Client;
 use tokio_postgres::types::Json;
 
 use crate::guard::Fingerprint;
-use crate::outbox::server_version;
 use crate::{Deployment, Error, Outboxes, Result};
 
 /// Inserts only, so that the application's updates and deletes need no replica identity.
@@ -84,8 +83,8 @@ pub(super) struct Entry {
 }
 
 impl Entry {
-    pub(super) async fn find(sql: &Client, publication: &str, table: u32) -> Result<Option<Self>> {
-        let details = match server_version(sql).await? {
+    pub(super) async fn find(sql: &Sql, publication: &str, table: u32) -> Result<Option<Self>> {
+        let details = match sql.version() {
             ..150000 => "NULL::text, NULL::text[]",
             _ => "pg_get_expr(prqual, prrelid),
                 (SELECT array_agg(attname::text) FROM pg_attribute WHERE attrelid = prrelid AND attnum = ANY (prattrs))",
@@ -99,7 +98,7 @@ impl Entry {
 }
 
 /// Makes the relay's own publication anew, unless it is as it should be. `known` has the row filters to keep.
-pub(crate) async fn mend(sql: &Client, name: &str, outboxes: &Outboxes, known: &Fingerprint) -> Result<bool> {
+pub(crate) async fn mend(sql: &Sql, name: &str, outboxes: &Outboxes, known: &Fingerprint) -> Result<bool> {
     let options = "SELECT FROM pg_publication WHERE pubname = $1 AND pubinsert AND pubviaroot
         AND NOT (pubupdate OR pubdelete OR pubtruncate)";
     let mut is_intact = sql.query_opt(options, &[&name]).await?.is_some();

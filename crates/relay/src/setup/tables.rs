@@ -1,7 +1,7 @@
 //! Follows a configuration that has gained, lost or renamed a table since the last start.
 
 use outboxd_checkpoint::State;
-use outboxd_connect::quote_ident;
+use outboxd_connect::{Sql, quote_ident};
 use tokio_postgres::Client;
 use tokio_postgres::types::Json;
 
@@ -18,7 +18,7 @@ pub(crate) struct Known {
 
 impl Known {
     /// Refuses a configuration that would skip a table's events by oversight.
-    pub(crate) async fn load(sql: &Client, state: &State, outboxes: &Outboxes) -> Result<Self> {
+    pub(crate) async fn load(sql: &Sql, state: &State, outboxes: &Outboxes) -> Result<Self> {
         let (stored, publication) = (Fingerprint::stored(state)?, &state.publication);
         let (mut fingerprint, mut renamed) = (stored.clone(), Vec::new());
         for (name, watched) in stored.tables.iter().filter(|(name, _)| outboxes.get(name).is_none()) {
@@ -103,6 +103,6 @@ pub(crate) fn agree(fingerprint: &Fingerprint, outboxes: &Outboxes) -> bool {
         && outboxes.tables().all(|(_, table)| fingerprint.tables.contains_key(&table.name))
 }
 
-async fn is_member(sql: &Client, publication: &str, table: u32) -> Result<bool> {
+async fn is_member(sql: &Sql, publication: &str, table: u32) -> Result<bool> {
     Ok(publication::Entry::find(sql, publication, table).await?.is_some())
 }

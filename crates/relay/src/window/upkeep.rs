@@ -4,7 +4,7 @@ use std::time::{Duration, Instant};
 
 use jiff::Timestamp;
 use outboxd_checkpoint::history;
-use outboxd_connect::{quote_ident, quote_literal};
+use outboxd_connect::quote_literal;
 use outboxd_decoder::Lsn;
 
 use super::{Closed, log_end, trailing_slot};
@@ -71,12 +71,7 @@ impl Upkeep {
             self.move_on(deployment, from, confirmed).await?;
         }
         if leading.failover && !trailing.failover && trailing.active_pid.is_none() {
-            let slot = quote_ident(&deployment.replay_slot());
-            deployment
-                .replication()
-                .await?
-                .query(&format!("ALTER_REPLICATION_SLOT {slot} (FAILOVER true)"))
-                .await?;
+            slot::make_failover(deployment, &deployment.replay_slot()).await?;
         }
         Ok(())
     }
