@@ -15,7 +15,7 @@ use postgres_protocol::message::backend::ErrorFields;
 pub enum Error {
     #[error("invalid connection string: {0}")]
     Conninfo(String),
-    #[error("cannot read the secret in {path:?}: {cause}")]
+    #[error("cannot read the secret in {path:?}: {cause}; name a readable file that holds it as UTF-8 text")]
     SecretFile { path: PathBuf, cause: io::Error },
     #[error("the command that prints the secret failed: {0}; run it by hand to see why")]
     SecretCommand(io::Error),

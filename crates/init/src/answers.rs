@@ -2,6 +2,8 @@
 
 use std::{collections::BTreeMap, fmt};
 
+use outboxd_router::printable;
+
 use crate::{Section, Value};
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
@@ -65,13 +67,13 @@ pub struct Question {
 impl Question {
     /// The question for a terminal, where the answer needs no shell quoting.
     pub fn prompt(&self) -> String {
-        crate::printable(&format!("{} (for example: {})", self.text, self.example))
+        printable(&format!("{} (for example: {})", self.text, self.example))
     }
 }
 
 impl fmt::Display for Question {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let (text, example) = (crate::printable(&self.text), crate::printable(&self.example));
+        let (text, example) = (printable(&self.text), printable(&self.example));
         let quoted = if example.contains('\'') {
             format!("\"{}\"", example.replace('"', "\\\""))
         } else {

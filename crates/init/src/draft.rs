@@ -2,6 +2,8 @@
 
 use std::{collections::BTreeSet, fmt};
 
+use outboxd_router::printable;
+
 /// A TOML value, already written out.
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub struct Value(String);
@@ -93,7 +95,7 @@ impl fmt::Display for Section {
         for line in &self.lines {
             let setting =
                 format!("{}{} = {}", if line.active { "" } else { "# " }, key(&line.key), line.value.0);
-            match crate::printable(&line.comment) {
+            match printable(&line.comment) {
                 comment if comment.is_empty() => writeln!(f, "{setting}")?,
                 comment if setting.len() <= 44 => writeln!(f, "{setting:44} # {comment}")?,
                 comment => writeln!(f, "# {comment}\n{setting}")?,

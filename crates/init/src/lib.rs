@@ -55,8 +55,3 @@ impl From<tokio_postgres::Error> for Error {
 fn lines(items: impl IntoIterator<Item = impl std::fmt::Display>) -> String {
     items.into_iter().map(|item| format!("  {item}")).collect::<Vec<_>>().join("\n")
 }
-
-/// Text that is safe on one line of a terminal or a comment.
-fn printable(text: &str) -> String {
-    text.chars().map(|it| if it.is_control() { it.escape_default().to_string() } else { it.into() }).collect()
-}

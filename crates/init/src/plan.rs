@@ -8,6 +8,7 @@ use std::{
 
 use outboxd_config::{Config, Outbox, Source};
 use outboxd_connect::{Database, Sql};
+use outboxd_router::printable;
 use regex::Regex;
 use secrecy::SecretString;
 
@@ -209,7 +210,7 @@ fn no_such_table(typed: &str, tables: &[Table]) -> Error {
     let advice = near
         .last()
         .map_or("leave out --table to create the standard one".into(), |name| format!("is it {name}?"));
-    Error::Unfit(crate::printable(&format!("--table {typed}: this database has no such table; {advice}")))
+    Error::Unfit(printable(&format!("--table {typed}: this database has no such table; {advice}")))
 }
 
 fn standard(schema: &str, answers: &Answers) -> Section {

@@ -2,9 +2,9 @@
 
 use std::fmt;
 
-use outboxd_router::{Mapping, Record, Scratch};
+use outboxd_router::{Mapping, Record, Scratch, printable};
 
-use crate::{Error, Table, printable};
+use crate::{Error, Table};
 
 const RECORDS: usize = 3;
 const WIDTH: usize = 200;
@@ -47,10 +47,7 @@ fn describe(record: &Record<'_>) -> String {
 fn shown(bytes: Option<&[u8]>) -> String {
     let Some(bytes) = bytes else { return "(null)".into() };
     let head = &bytes[..bytes.len().min(WIDTH)];
-    let text: String = head
-        .utf8_chunks()
-        .map(|it| printable(it.valid()) + &it.invalid().escape_ascii().to_string())
-        .collect();
+    let text = printable(head);
     if head.len() < bytes.len() { format!("{text}... ({} bytes)", bytes.len()) } else { text }
 }
 

@@ -1,6 +1,7 @@
 //! Everything that `init` reads from the database.
 
 use outboxd_connect::describe;
+use outboxd_router::printable;
 use tokio_postgres::{Client, SimpleQueryMessage, error::SqlState};
 
 use crate::{Column, Error, Slot, Surroundings, Table, guess::may_be_status, table::string_constants};
@@ -100,7 +101,7 @@ pub(crate) async fn sample(client: &Client, table: &mut Table) -> Result<(), Err
     let samples = rows(client, &format!("SELECT {columns} FROM {} LIMIT {SAMPLES}", table.name)).await;
     table.samples = samples.map_err(|error| match error {
         Error::Sql(error) if error.code() == Some(&SqlState::INSUFFICIENT_PRIVILEGE) => {
-            Error::Unfit(crate::printable(&format!(
+            Error::Unfit(printable(&format!(
                 "{}; this role needs GRANT SELECT ON {}, USAGE on its schema and, under row-level security, BYPASSRLS",
                 describe(&error),
                 table.name

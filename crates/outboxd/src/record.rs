@@ -20,10 +20,7 @@ impl Serialize for Bytes<'_> {
 
 impl fmt::Display for Bytes<'_> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let Some(bytes) = self.0 else { return f.write_str("(null)") };
-        bytes.utf8_chunks().try_for_each(|chunk| {
-            write!(f, "{}{}", printable(chunk.valid().as_bytes()), chunk.invalid().escape_ascii())
-        })
+        f.write_str(&self.0.map_or("(null)".into(), printable))
     }
 }
 

@@ -91,9 +91,3 @@ impl Event<'_> {
         routed
     }
 }
-
-/// Users' bytes as one line that is safe in a log or on a terminal.
-pub fn printable(bytes: &[u8]) -> String {
-    let escape = |c: char| if c.is_control() { c.escape_default().to_string() } else { c.to_string() };
-    String::from_utf8_lossy(bytes).chars().map(escape).collect()
-}

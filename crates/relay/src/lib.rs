@@ -46,9 +46,10 @@ pub mod window;
 
 pub use deployment::Deployment;
 pub use error::{Error, Gap, Result};
-pub use event::{Event, Item, Place, Scratch, Source, printable};
+pub use event::{Event, Item, Place, Scratch, Source};
 pub use exactly_once::kafka_name;
 pub use feed::Feed;
 pub use outbox::{Outbox, Outboxes, Shape};
+pub use outboxd_router::printable;
 pub use supervisor::{Relay, Tracer};
 pub use tail::tail;

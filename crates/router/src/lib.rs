@@ -21,6 +21,7 @@ mod record;
 mod router;
 mod step;
 mod template;
+mod text;
 mod time;
 mod topic;
 mod trace;
@@ -32,6 +33,7 @@ pub use partitioner::Partitioner;
 pub use record::{Column, Headers, Record, Row, Unroutable};
 pub use router::Router;
 pub use template::{Template, TemplateError};
+pub use text::printable;
 pub use topic::{Rewrite, is_legal_topic};
 
 /// What is wrong with a value, worded to follow its name: "is not valid JSON".

@@ -2,6 +2,8 @@
 
 use std::{collections::BTreeMap, fmt};
 
+use outboxd_router::printable;
+
 use crate::Error;
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, serde::Serialize)]
@@ -31,7 +33,7 @@ impl fmt::Display for Finding {
             Verdict::Unsupported | Verdict::Refused => "unsupported",
         };
         let separator = if self.detail.is_empty() { "" } else { ": " };
-        f.write_str(&crate::printable(&format!("{verdict:15} {}{separator}{}", self.setting, self.detail)))
+        f.write_str(&printable(&format!("{verdict:15} {}{separator}{}", self.setting, self.detail)))
     }
 }
 
