@@ -29,6 +29,19 @@ fn recovery_keeps_commit_order_where_the_window_holds_every_event() {
 }
 
 #[test]
+fn the_window_does_not_serve_alone_for_a_renamed_table_that_left_the_publication_for_a_while() {
+    let f = with_only_the_window();
+    f.db.execute(&format!(
+        "ALTER TABLE outbox RENAME TO events; ALTER PUBLICATION {} DROP TABLE events",
+        f.name
+    ));
+    f.load().table("events").write(10);
+    f.db.execute(&format!("ALTER PUBLICATION {} ADD TABLE events", f.name));
+    f.config().set("outbox.table", "events").run(&["recover", "--yes"]).success().says("Cannot be known");
+    f.delivered();
+}
+
+#[test]
 fn a_recovery_that_fails_to_commit_keeps_the_window() {
     let f = with_only_the_window();
     f.write(10);

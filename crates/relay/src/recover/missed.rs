@@ -16,13 +16,14 @@ impl Recovery {
         &self,
         transaction: &mut Transaction<'_>,
         old_slot: Option<&OldSlot>,
+        stream_had_every_row: bool,
         start: &CreatedSlot,
         now: &Fingerprint,
     ) -> Result<(Counts, bool)> {
         let Self { deployment, state, outboxes, selection, .. } = self;
         if let Some(slot) = old_slot
             && slot.reaches_back
-            && self.guards_hold
+            && stream_had_every_row
             && selection.is_only_recent(outboxes)
             && let Some(from_log) = self.stage_log_alone(transaction, slot, start.consistent_point).await?
         {

@@ -31,7 +31,6 @@ use serde::Serialize;
 use self::diagnosis::Diagnosis;
 use self::log::OldSlot;
 use self::selection::Selection;
-pub(crate) use self::selection::unmarked;
 use crate::guard::Fingerprint;
 use crate::marking::owed;
 use crate::setup::tables::Known;
@@ -111,6 +110,9 @@ impl Recovery {
         let mut connection = deployment.replication().await?;
         let (slot, slot_created, start) = self.new_position(&mut connection).await?;
         let position = start.consistent_point;
+        // The diagnosis may be minutes old, and did not follow a table to its new name.
+        let stream_had_every_row = self.guards_hold
+            && known.fingerprint.verify(sql, &deployment.config, &state.publication).await?.is_ok();
 
         let mut writer = deployment.duplicate().await?;
         let mut transaction = writer.sql.transaction().await?;
@@ -118,10 +120,12 @@ impl Recovery {
         known.store_names(transaction.client(), name).await?;
         self.selection.discard_broken_backfill(transaction.client(), name).await?;
         owed::forget_transactions(transaction.client(), name).await?;
-        let (counts, log_is_whole) =
-            self.stage_missed(&mut transaction, old_slot.as_ref(), &start, &fingerprint).await?;
+        let (counts, log_is_whole) = self
+            .stage_missed(&mut transaction, old_slot.as_ref(), stream_had_every_row, &start, &fingerprint)
+            .await?;
         setup::restart_at(&transaction, name, connection.system(), position, &fingerprint, sample).await?;
-        if log_is_whole && self.guards_hold {
+        let log_has_every_row = log_is_whole && stream_had_every_row;
+        if log_has_every_row {
             transaction.commit().await?;
         } else {
             // The replay window has a hole, so it must go before the gap does. But until the commit, it may
@@ -145,7 +149,7 @@ impl Recovery {
             from_tables: counts.from_tables,
             from_log: counts.from_log,
             left_out: counts.left_out,
-            unknown: self.unknown(log_is_whole, &fingerprint),
+            unknown: self.unknown(log_is_whole, log_has_every_row, &fingerprint),
         })
     }
 
@@ -172,10 +176,10 @@ impl Recovery {
         Ok((slot, true, created))
     }
 
-    fn unknown(&self, log_is_whole: bool, now: &Fingerprint) -> Vec<String> {
+    fn unknown(&self, log_is_whole: bool, log_has_every_row: bool, now: &Fingerprint) -> Vec<String> {
         let since = self.state.stored_at.strftime("%F %T UTC");
         let mut unknown = Vec::new();
-        if self.outboxes.tables().next().is_some() && !(log_is_whole && self.guards_hold) {
+        if self.outboxes.tables().next().is_some() && !log_has_every_row {
             unknown.push(format!(
                 "A row that was written after {since} and has been deleted since may have left no trace. Its event is lost."
             ));

@@ -96,7 +96,7 @@ pub(super) async fn backfill_is_whole(deployment: &Deployment, state: &State) ->
 
 /// SQL that leaves out the rows marked as sent. `pending` can tell them only if it reads nothing but
 /// the marker: the stream pays it no heed, so a row that fails it for another reason is still owed.
-pub(crate) fn unmarked(outbox: &Outbox) -> Result<String> {
+fn unmarked(outbox: &Outbox) -> Result<String> {
     let (Some(table), Some(pending), AfterPublish::Set(_)) =
         (&outbox.table, &outbox.config.pending, &outbox.config.after_publish)
     else {
