@@ -7,8 +7,10 @@ fn slot(f: &Fixture, column: &str) -> String {
 }
 
 /// Returns the condition that the relay has passed it.
-fn write_a_mebibyte(f: &Fixture) -> String {
-    let end: String = f.db.value("SELECT pg_logical_emit_message(false, 'noise', repeat('x', 1 << 20))");
+fn write_noise(f: &Fixture, mebibytes: u32) -> String {
+    let end: String = f
+        .db
+        .value(&format!("SELECT pg_logical_emit_message(false, 'noise', repeat('x', {mebibytes} << 20))"));
     f.db.execute("CHECKPOINT");
     format!(
         "(SELECT confirmed_flush_lsn >= '{end}' FROM pg_replication_slots WHERE slot_name = '{}')",
@@ -55,7 +57,7 @@ fn the_window_waits_for_a_free_slot_and_keeps_within_its_size() {
     f.db.wait_until(&format!("{} IS NOT NULL", slot(&f, "1")));
     for _ in 0..10 {
         // A backlog would take the window's place.
-        f.db.wait_until(&write_a_mebibyte(&f));
+        f.db.wait_until(&write_noise(&f, 1));
     }
     f.db.wait_until(&format!("pg_current_wal_lsn() - {} < 6 << 20", slot(&f, "restart_lsn")));
     assert!(f.db.holds(&format!("pg_current_wal_lsn() - {} > 3 << 20", slot(&f, "confirmed_flush_lsn"))));
@@ -65,18 +67,21 @@ fn the_window_waits_for_a_free_slot_and_keeps_within_its_size() {
 fn a_backlog_that_fills_the_window_leaves_it_holding_no_more_than_the_relay() {
     let f = Fixture::on(Postgres::start(), Kafka::shared());
     let kafka = f.kafka.proxy();
-    let mut relay =
-        f.config().set("kafka.brokers", kafka.address()).set("replay.window_size", "4MiB").start();
+    let mut relay = f
+        .config()
+        .set("kafka.brokers", kafka.address())
+        .set("replay.window_size", "4MiB")
+        .env("RUST_LOG", "outboxd_relay=debug")
+        .start();
     f.write(10);
-    f.db.wait_until(&write_a_mebibyte(&f));
+    f.db.wait_until(&write_noise(&f, 1));
     let sent = f.confirmed();
 
     kafka.stall();
     f.write(10);
     let unsent = f.db.lsn();
-    for _ in 0..5 {
-        write_a_mebibyte(&f);
-    }
+    write_noise(&f, 5);
+    relay.wait_for_log("the backlog alone fills the replay window");
     f.db.wait_until(&format!("{} >= '{sent}' AND {0} < '{unsent}'", slot(&f, "confirmed_flush_lsn")));
     kafka.resume();
     f.delivered();

@@ -83,7 +83,8 @@ impl Upkeep {
         let by_size =
             (end.since(from) > size && confirmed.since(from) > step).then(|| Lsn(end.0 - (size - step)));
         if by_size.is_some_and(|to| to >= confirmed) {
-            // The backlog alone fills the window, so there is nothing to keep and no need to read up to it.
+            tracing::debug!("the backlog alone fills the replay window, so it keeps nothing that was sent");
+            // Moving the slot there would read the backlog again.
             return self.start_afresh(deployment).await;
         }
         let pause = match by_size {
