@@ -65,9 +65,9 @@ fn it_refuses_to_lose_unsent_or_parked_events_unless_forced() {
 }
 
 #[test]
-fn unsent_events_are_no_obstacle_while_their_rows_are_pending_or_marked() {
+fn unsent_events_are_no_obstacle_while_their_rows_are_pending() {
     let f = Fixture::new();
-    let config = f.config().outbox(MARK);
+    let config = f.config().outbox(MARK).outbox(r#"pending = "outbox.published_at IS NULL""#);
     config.start().stop();
     f.db.execute(
         "INSERT INTO outbox (aggregate_type, aggregate_id, event_type)
@@ -75,6 +75,8 @@ fn unsent_events_are_no_obstacle_while_their_rows_are_pending_or_marked() {
          UPDATE outbox SET published_at = now() WHERE aggregate_id = '1'",
     );
     let refuses = |config: &Config| config.run(&["teardown", "--yes"]).exited(1).says("events are unsent");
+    refuses(&config).says("their rows are deleted or not pending");
+    f.db.execute("UPDATE outbox SET published_at = NULL WHERE aggregate_id = '1'");
     refuses(&config.clone().outbox(r#"pending = "false""#));
     refuses(&config.clone().outbox(r#"after_publish = "keep""#));
 
@@ -88,7 +90,7 @@ fn unsent_events_are_no_obstacle_while_their_rows_are_pending_or_marked() {
 
     config.run(&["teardown"]).exited(2).says("will keep the rows of unsent events (30000)");
     assert_eq!(config.json(&["teardown", "--yes"])["left_in_tables"], 30000);
-    assert_eq!((objects(&f).len(), f.db.count("outbox WHERE published_at IS NULL")), (0, 29999));
+    assert_eq!((objects(&f).len(), f.db.count("outbox WHERE published_at IS NULL")), (0, 30000));
 }
 
 #[test]

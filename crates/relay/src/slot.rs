@@ -1,8 +1,8 @@
 //! Replication slots, and whether ours still continues the stored position.
 
 use outboxd_checkpoint::{State, read_lsn};
-use outboxd_connect::quote_ident;
-use outboxd_decoder::{Lsn, System};
+use outboxd_connect::{quote_ident, quote_literal};
+use outboxd_decoder::{Connection, Lsn, System};
 use tokio_postgres::Client;
 use tokio_postgres::types::Type;
 
@@ -10,6 +10,7 @@ use crate::{Deployment, Error, Gap, Result};
 
 /// Begins the reason for a gap that a failover alone explains, also once that has been stored.
 const AFTER_FAILOVER: &str = "after a failover";
+const NO_FREE_SLOT: &str = "53400";
 
 #[derive(Debug, Clone)]
 pub struct Slot {
@@ -45,6 +46,34 @@ impl Slot {
             margin: row.try_get(5)?,
             failover: row.try_get(6)?,
         }))
+    }
+}
+
+/// A temporary slot. It lasts as long as its connection.
+pub(crate) struct SlotCopy {
+    pub(crate) name: String,
+    pub(crate) from: Lsn,
+    pub(crate) connection: Connection,
+}
+
+impl SlotCopy {
+    pub(crate) async fn take(deployment: &Deployment, source: &str) -> Result<Self> {
+        let mut connection = Connection::open(deployment.sql.server(), "outboxd-replay").await?;
+        let name = format!("outboxd_temporary_{}", connection.pid());
+        let copy = format!(
+            "SELECT lsn FROM pg_copy_logical_replication_slot({}, '{name}', true)",
+            quote_literal(source)
+        );
+        let row = connection.query(&copy).await.map_err(|error| match error.code() {
+            Some(NO_FREE_SLOT) => Error::Failed(
+                "reading the log takes a temporary replication slot, and none is free; raise max_replication_slots"
+                    .into(),
+            ),
+            _ => Error::from(error).context(format!("cannot copy replication slot {source}")),
+        })?;
+        let from = row.first().and_then(|lsn| lsn.as_ref()?.parse().ok());
+        let from = from.ok_or_else(|| Error::Transient(format!("slot {source} has no position yet")))?;
+        Ok(Self { name, from, connection })
     }
 }
 

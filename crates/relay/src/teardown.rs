@@ -56,7 +56,7 @@ pub struct Plan {
     pub removed: Vec<Object>,
     pub kept: Vec<Left>,
     pub failed: Vec<Left>,
-    /// Events that the relay has not sent, and whose rows are pending or have been marked by another.
+    /// Events that the relay has not sent, and whose rows are still pending.
     pub left_in_tables: u64,
 }
 

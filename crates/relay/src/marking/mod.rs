@@ -76,13 +76,8 @@ pub(crate) async fn apply<'a>(
     Ok(left)
 }
 
-/// Whether each of these rows exists, and meets the SQL that `condition` gives for its outbox.
-pub(crate) async fn all_meet(
-    sql: &Client,
-    outboxes: &Outboxes,
-    marks: &mut [Mark],
-    condition: fn(&Outbox) -> Result<String>,
-) -> Result<bool> {
+/// Whether each of these rows exists, and is pending.
+pub(crate) async fn are_pending(sql: &Client, outboxes: &Outboxes, marks: &mut [Mark]) -> Result<bool> {
     marks.sort_by_key(|mark| Arc::as_ptr(&mark.key));
     for batch in marks.chunk_by(|a, b| Arc::ptr_eq(&a.key, &b.key)) {
         let outbox = outboxes.get(&batch[0].key.outbox);
@@ -90,7 +85,12 @@ pub(crate) async fn all_meet(
             return Ok(false);
         };
         let rows: Vec<_> = batch.iter().map(|mark| &*mark.values).collect();
-        if marker.find(sql, &rows, &condition(outbox)?).await??.len() < rows.len() {
+        // `pending` may name its table, so it cannot be read under an alias.
+        let (table, pending) = (&marker.table.name, crate::setup::pending(outbox));
+        let is_pending = format!(
+            "EXISTS (SELECT FROM {table} WHERE ctid = t.ctid AND tableoid = t.tableoid AND {pending})"
+        );
+        if marker.find(sql, &rows, &is_pending).await??.len() < rows.len() {
             return Ok(false);
         }
     }

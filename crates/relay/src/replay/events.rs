@@ -7,18 +7,18 @@ use std::sync::Arc;
 use futures_util::{Stream, StreamExt};
 use jiff::Timestamp;
 use outboxd_checkpoint::{Position, State};
-use outboxd_connect::{Sql, quote_literal};
-use outboxd_decoder::{Connection, Lsn};
+use outboxd_connect::Sql;
+use outboxd_decoder::Lsn;
 use tokio_postgres::SimpleQueryRow;
 
 use crate::backfill::{open_snapshot, values};
 use crate::guard::Fingerprint;
+use crate::slot::SlotCopy;
 use crate::{Deployment, Error, Event, Feed, Item, Outboxes, Place, Result, Shape, Source};
 
 /// A copy lets go of the log behind it in steps of this size.
 const CONFIRM_BYTES: u64 = 16 << 20;
 const ROWS_AT_ONCE: usize = 512;
-const NO_FREE_SLOT: &str = "53400";
 
 /// While [`fill`](Self::fill) gives `true`, take [`next`](Self::next) until it gives `None`.
 pub(crate) enum Events {
@@ -50,34 +50,6 @@ impl Events {
         if let Self::Log(log) = self {
             log.limits.end = log.limits.end.max(end);
         }
-    }
-}
-
-/// A temporary slot. It lasts as long as its connection.
-pub(crate) struct SlotCopy {
-    pub(super) name: String,
-    pub(super) from: Lsn,
-    connection: Connection,
-}
-
-impl SlotCopy {
-    pub(crate) async fn take(deployment: &Deployment, source: &str) -> Result<Self> {
-        let mut connection = Connection::open(deployment.sql.server(), "outboxd-replay").await?;
-        let name = format!("outboxd_temporary_{}", connection.pid());
-        let copy = format!(
-            "SELECT lsn FROM pg_copy_logical_replication_slot({}, '{name}', true)",
-            quote_literal(source)
-        );
-        let row = connection.query(&copy).await.map_err(|error| match error.code() {
-            Some(NO_FREE_SLOT) => Error::Failed(
-                "reading the log takes a temporary replication slot, and none is free; raise max_replication_slots"
-                    .into(),
-            ),
-            _ => Error::from(error).context(format!("cannot copy replication slot {source}")),
-        })?;
-        let from = row.first().and_then(|lsn| lsn.as_ref()?.parse().ok());
-        let from = from.ok_or_else(|| Error::Transient(format!("slot {source} has no position yet")))?;
-        Ok(Self { name, from, connection })
     }
 }
 

@@ -7,8 +7,9 @@ use outboxd_connect::Sql;
 use outboxd_decoder::{Lsn, System};
 use serde::{Deserialize, Serialize};
 
-use super::events::{Events, Limits, Log, Rows, SlotCopy};
+use super::events::{Events, Limits, Log, Rows};
 use super::{Bound, Span};
+use crate::slot::SlotCopy;
 use crate::window::{self, ALL_ROWS, LogPoint, Reach, Window};
 use crate::{Deployment, Error, Outboxes, Result, setup};
 

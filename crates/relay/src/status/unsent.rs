@@ -2,11 +2,11 @@
 
 use jiff::Timestamp;
 use outboxd_checkpoint::State;
-use outboxd_connect::quote_literal;
 use outboxd_decoder::Lsn;
 
 use crate::guard::Fingerprint;
-use crate::{Deployment, Event, Feed, Item, Outboxes, Result, Scratch, Source};
+use crate::slot::SlotCopy;
+use crate::{Deployment, Event, Feed, Item, Outboxes, Result, Scratch, Source, window};
 
 pub(crate) struct Unsent {
     feed: Feed,
@@ -22,18 +22,15 @@ impl Unsent {
         state: &State,
         outboxes: &Outboxes,
     ) -> Result<Option<Self>> {
-        let mut connection = deployment.replication().await?;
-        let (system, from) = (connection.system().clone(), state.progress.position);
-        if from.lsn >= system.flushed {
+        let (from, end) = (state.progress.position, window::log_end(&deployment.sql).await?);
+        if from.lsn >= end {
             return Ok(None);
         }
-        let copy = format!("outboxd_temporary_{}", connection.pid());
-        let names = [&state.slot, &copy].map(|name| quote_literal(name)).join(", ");
-        connection.query(&format!("SELECT pg_copy_logical_replication_slot({names}, true)")).await?;
-        let stream = connection.start(&copy, &state.publication, from.lsn).await?;
-        let catalog = deployment.duplicate().await?.sql;
-        let feed = Feed::new(stream, system.history, from, catalog, outboxes, Fingerprint::stored(state)?)?;
-        Ok(Some(Self { feed, end: system.flushed, scratch: Scratch::default() }))
+        let SlotCopy { name, connection, .. } = SlotCopy::take(deployment, &state.slot).await?;
+        let fingerprint = Fingerprint::stored(state)?;
+        let feed =
+            deployment.read_log(connection, &name, &state.publication, from, outboxes, fingerprint).await?;
+        Ok(Some(Self { feed, end, scratch: Scratch::default() }))
     }
 
     /// What `read` makes of the next event. Takes as long as decoding the log up to it does.

@@ -1,13 +1,14 @@
 //! Whether the events that the relay has not sent would outlive its slot.
 //!
 //! They do where `after_publish` keeps the table's account of what is sent, and each still has its row: a
-//! poller, or the next first start, then finds it pending, unless a poller has marked it already.
+//! poller, or the next first start, then finds it pending. A row that is not pending may never have been, so it
+//! does not count as sent.
 
 use outboxd_checkpoint::State;
 
 use crate::marking::{self, Mark};
 use crate::status::unsent::{Unsent, committed_at};
-use crate::{Deployment, Outbox, Outboxes, Result, recover, setup};
+use crate::{Deployment, Outboxes, Result};
 
 /// Bytes of keys that are looked up together. Postgres may scan the table for each batch, so they are few.
 const BATCH_SIZE: usize = 1 << 20;
@@ -40,11 +41,13 @@ async fn look_up(deployment: &Deployment, outboxes: &Outboxes, unsent: &mut Unse
                 total += 1;
                 batch.push(mark);
             }
-            Some(Err(at)) => return Ok(Fate::Lost(format!("events are unsent, the oldest from {at:.0}"))),
+            Some(Err(at)) => {
+                return Ok(Fate::Lost(format!("events are unsent, among them one from {at:.0}")));
+            }
             None => {}
         }
         if is_last || size >= BATCH_SIZE {
-            if !marking::all_meet(&deployment.sql, outboxes, &mut batch, pending_or_marked).await? {
+            if !marking::are_pending(&deployment.sql, outboxes, &mut batch).await? {
                 return Ok(Fate::Lost(
                     "events are unsent, and their rows are deleted or not pending, so they are lost unless a \
                      poller has sent them"
@@ -58,8 +61,4 @@ async fn look_up(deployment: &Deployment, outboxes: &Outboxes, unsent: &mut Unse
             return Ok(Fate::InTables(total));
         }
     }
-}
-
-fn pending_or_marked(outbox: &Outbox) -> Result<String> {
-    Ok(format!("{} OR NOT ({})", setup::pending(outbox), recover::unmarked(outbox)?))
 }

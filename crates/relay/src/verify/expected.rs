@@ -13,10 +13,11 @@ use super::report::{Example, Finding, Findings};
 use super::sighting::{ANY_PARTITION, Kind, NULL, Sighting, digest};
 use super::sorter::Sorter;
 use super::topics::{Inspector, Topic};
-use crate::replay::events::{Events, Limits, Log, SlotCopy};
+use crate::replay::events::{Events, Limits, Log};
 use crate::replay::range::{Range, inserted};
 use crate::replay::sent::{Sent, Withheld};
 use crate::replay::{Selection, id_of};
+use crate::slot::SlotCopy;
 use crate::{Deployment, Error, Item, Result, Scratch, printable, window};
 
 /// Postgres flushes an asynchronous commit within three times `wal_writer_delay`.

@@ -34,12 +34,12 @@ use tokio_util::sync::CancellationToken;
 use self::expected::Expected;
 use self::report::Findings;
 use self::topics::{Inspector, blocking};
-use crate::replay::events::SlotCopy;
 use crate::replay::hold::Holds;
 use crate::replay::range::Range;
 use crate::replay::sender::Sender;
 use crate::replay::sent::Sent;
 use crate::replay::{Bound, Selection, Span, id_of};
+use crate::slot::SlotCopy;
 use crate::{Deployment, Error, Event, Gap, Item, Result, Scratch, printable, slot};
 
 const PROGRESS_INTERVAL: Duration = Duration::from_millis(100);
