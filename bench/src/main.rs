@@ -39,7 +39,7 @@ struct Options {
     /// The headline scenarios, smaller and once each, in a few minutes
     #[arg(long)]
     quick: bool,
-    /// Runs of each contestant
+    /// Runs of each contestant; a backlog of 5,000,000 events or more is run once
     #[arg(long, short, default_value_t = 3, default_value_if("quick", "true", "1"))]
     repeat: u32,
     /// Size of every backlog, as a percentage of its usual size
@@ -67,6 +67,8 @@ struct Options {
     tweaks: Tweaks,
 }
 
+/// A run this long averages out the noise by itself.
+const LONG_RUN_EVENTS: u64 = 5_000_000;
 const QUICK: [&str; 5] = ["drain", "latency-100", "latency-2000", "start", "marking"];
 
 impl Options {
@@ -121,8 +123,9 @@ fn measure(options: &Options, path: &Path) -> Result<bool> {
     let mut all_ran = true;
     for (scenario, contestants) in selection {
         let (workload, mut kept) = (options.workload(scenario), None);
+        let repeat = if workload.events < LONG_RUN_EVENTS { options.repeat } else { 1 };
         // Contestants take turns, so that a slow spell of the machine hits them all.
-        for &contestant in (0..options.repeat).flat_map(|_| &contestants) {
+        for &contestant in (0..repeat).flat_map(|_| &contestants) {
             let backlog = kept.get_or_insert_with(|| Backlog::write(&arena, workload));
             let outcome = catch_unwind(AssertUnwindSafe(|| match scenario.kind {
                 Kind::Drain => drain::run(&mut arena, backlog, contestant),
