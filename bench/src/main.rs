@@ -138,7 +138,7 @@ fn measure(options: &Options, path: &Path) -> Result<bool> {
                 kept = None;
                 warm_up(&mut arena, options);
             }
-            if contestant.changes_rows() || matches!(scenario.kind, Kind::Latency(_)) {
+            if contestant.spoils_backlog() || matches!(scenario.kind, Kind::Latency(_)) {
                 kept = None;
             }
             let (scenario, figures) = (scenario.name.to_owned(), outcome.unwrap_or_default());

@@ -67,9 +67,9 @@ impl Contestant {
         matches!(self, DebeziumTuned | DebeziumDefault)
     }
 
-    /// The next run needs a new backlog.
-    pub(crate) fn changes_rows(self) -> bool {
-        matches!(self, Marking | Enqueue | Consume | Poller)
+    /// It changes the rows, or adds log that a replay would have to read too. The next run needs a new backlog.
+    pub(crate) fn spoils_backlog(self) -> bool {
+        matches!(self, Backfill | Marking | Enqueue | Consume | Poller)
     }
 }
 
@@ -105,7 +105,7 @@ pub(crate) const ALL: &[Scenario] = {
     }
     &[
         drain("drain", "400-byte jsonb, 10 rows a transaction, 10,000 keys, 12 partitions", STANDARD,
-            &[Outboxd, ExactlyOnce, Scraped, Backfill, Replay, Verify, DebeziumTuned, DebeziumDefault, PgRecvlogical, Decoding]),
+            &[Outboxd, ExactlyOnce, Scraped, Replay, Verify, DebeziumTuned, DebeziumDefault, PgRecvlogical, Decoding, Backfill]),
         live("latency-100", "100 events a second", Kind::Latency(100), LIVE),
         live("latency-2000", "2,000 events a second", Kind::Latency(2000), LIVE),
         live("start", "a cold process to its first event", Kind::FirstEvent, DUEL),
