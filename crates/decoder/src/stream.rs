@@ -71,7 +71,7 @@ impl Stream {
             ServerMessage::XLogData { sent_at, data } => {
                 let message = Message::parse(data)?;
                 if let Some(committed_at) = self.sequencer.committed_at() {
-                    self.pacer.handle_message(committed_at, sent_at);
+                    self.pacer.handle_message(committed_at, sent_at, data.len());
                 }
                 self.sequencer.handle_message(message)?
             }
