@@ -40,6 +40,11 @@ impl<T> Lane<T> {
         self.waiting.push_back((record, size));
     }
 
+    /// The broker may have forgotten this producer, so the next record goes alone.
+    pub fn distrust(&mut self) {
+        self.last_ack = None;
+    }
+
     /// Forgets the waiting records.
     pub fn clear(&mut self) {
         self.waiting.clear();
@@ -97,6 +102,15 @@ mod tests {
             assert_eq!([(); 3].map(|()| lane.poll_send(WIDE, now)), [Some("second"), Some("third"), None]);
             lane.handle_ack(20, now);
         }
+    }
+
+    #[test]
+    fn a_distrusted_lane_sends_one_record_alone_again() {
+        let (mut lane, now) = (Lane::<()>::default(), Instant::now());
+        assert!(lane.try_send(10, WIDE, now));
+        lane.handle_ack(10, now);
+        lane.distrust();
+        assert_eq!([(); 2].map(|()| lane.try_send(10, WIDE, now)), [true, false]);
     }
 
     #[test]

@@ -125,9 +125,10 @@ impl Publisher {
         Ok(self.place_in(index, record))
     }
 
-    /// No record is placed or rejected on what was known of its topic before this call.
+    /// No record is placed, rejected or sent on what was known of its topic before this call.
     pub fn doubt_topics(&mut self) {
         self.doubted = Instant::now();
+        self.topics.all.iter_mut().flat_map(|topic| &mut topic.lanes).for_each(|lane| lane.distrust());
     }
 
     /// Waits for an unavailable topic, and says whether it came before `deadline`.
