@@ -2,7 +2,8 @@
 
 use tokio_postgres::{Client, Error};
 
-const STEPS: &[&str] = &[include_str!("../migrations/0001_state.sql")];
+const STEPS: &[&str] =
+    &[include_str!("../migrations/0001_state.sql"), include_str!("../migrations/0002_alarms_and_topics.sql")];
 
 /// The version that this build writes.
 pub const LATEST: usize = STEPS.len();

@@ -3,7 +3,7 @@
 use jiff::Timestamp;
 use outboxd_decoder::Lsn;
 use serde_json::Value;
-use tokio_postgres::types::{PgLsn, Type};
+use tokio_postgres::types::{FromSqlOwned, PgLsn, Type};
 use tokio_postgres::{Client, Error, Row, Transaction};
 
 use crate::history::{self, Sample};
@@ -29,6 +29,7 @@ pub struct State {
     pub leader: Option<String>,
     pub trouble: Option<(Timestamp, String)>,
     pub gap: Option<String>,
+    pub alarms: Value,
 }
 
 impl State {
@@ -64,7 +65,16 @@ impl State {
             leader: row.try_get("leader")?,
             trouble: row.try_get::<_, Option<_>>("trouble_at")?.zip(row.try_get("trouble")?),
             gap: row.try_get("gap")?,
+            alarms: added(row, "alarms")?,
         })
+    }
+}
+
+/// Reads a column that a migration added. Commands also read state that no relay has upgraded yet.
+fn added<T: FromSqlOwned + Default>(row: &Row, column: &str) -> Result<T, Error> {
+    match row.columns().iter().any(|known| known.name() == column) {
+        true => row.try_get(column),
+        false => Ok(T::default()),
     }
 }
 

@@ -174,11 +174,18 @@ impl Keeper {
 
     async fn read_orders(&self) -> Result<Orders> {
         let (sql, name) = (&self.deployment.sql, &self.lease.name);
-        let query = "SELECT next_publication, trouble FROM outboxd.pipeline WHERE name = $1 AND term = $2";
+        let query =
+            "SELECT next_publication, trouble, alarms FROM outboxd.pipeline WHERE name = $1 AND term = $2";
         let row = sql.query_cached(query, &[name, &self.lease.term]).await?.pop().ok_or_else(replaced)?;
         let trouble = self.metrics.trouble();
         if row.try_get::<_, Option<String>>(1)? != trouble {
             record_trouble(sql, name, trouble.as_deref()).await?;
+        }
+        let alarms = serde_json::json!(self.metrics.alarms.list());
+        if row.try_get::<_, serde_json::Value>(2)? != alarms {
+            let update = "UPDATE outboxd.pipeline SET alarms = $3 WHERE name = (
+        SELECT name FROM outboxd.pipeline WHERE name = $1 AND term = $2 FOR NO KEY UPDATE SKIP LOCKED)";
+            sql.execute(update, &[name, &self.lease.term, &alarms]).await?;
         }
         Ok(Orders {
             parked_requests: parking::store::has_requests(sql, name).await?,

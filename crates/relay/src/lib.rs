@@ -11,6 +11,7 @@
 //! [`Relay::run`] keeps one `session` going at a time. A session never repairs anything: on any failure it is
 //! dropped whole, and the next one resumes from the stored checkpoint, exactly as after a crash.
 
+pub mod alarms;
 mod backfill;
 pub mod catalog;
 pub mod check;

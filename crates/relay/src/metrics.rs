@@ -13,6 +13,7 @@ use prometheus_client::metrics::gauge::{ConstGauge, Gauge};
 use prometheus_client::metrics::histogram::Histogram;
 use prometheus_client::registry::Registry;
 
+use crate::alarms::{Alarms, Cause};
 use crate::status::Vitals;
 
 const STUCK_AFTER: Duration = Duration::from_secs(10);
@@ -46,6 +47,7 @@ pub struct Metrics {
     pub parked_bytes: Gauge,
     pub backfill_done: Gauge,
     pub backfill_total: Gauge,
+    pub alarms: Alarms,
     /// When the oldest event read and not yet acknowledged committed, in Unix microseconds; zero without one.
     oldest_unsent: AtomicI64,
     condition: Mutex<Condition>,
@@ -110,6 +112,7 @@ impl Default for Metrics {
             parked_bytes: Gauge::default(),
             backfill_done: Gauge::default(),
             backfill_total: Gauge::default(),
+            alarms: Alarms::default(),
             oldest_unsent: AtomicI64::default(),
             condition: Mutex::default(),
         }
@@ -136,6 +139,17 @@ impl Metrics {
             roles.get_or_create(&[("role", name)]).set((each == role).into());
         }
         registry.register("role", "1 for the role that this process has", roles);
+
+        let (alarms, standing) = (Family::<[(&str, &str); 1], Gauge>::default(), self.alarms.list());
+        for (cause, name) in Cause::ALL {
+            let count = standing.iter().filter(|alarm| alarm.cause == cause).count();
+            alarms.get_or_create(&[("cause", name)]).set(count as i64);
+        }
+        registry.register(
+            "alarms",
+            "Faults that the leader knows of; `outboxd status` explains them",
+            alarms,
+        );
 
         let mut gauge = |name, help, value: f64| registry.register(name, help, ConstGauge::new(value));
         gauge("ready", "0 while this process is starting or stuck", self.readiness().is_ok().into());
@@ -174,7 +188,10 @@ impl Metrics {
 
     /// Fails, with the reason, while this process is starting or stuck. An idle leader and a standby are ready.
     pub fn readiness(&self) -> Result<Role, String> {
-        self.condition().readiness(Instant::now())
+        match self.alarms.list().into_iter().find(|alarm| alarm.cause.is_fault()) {
+            Some(alarm) => Err(alarm.message),
+            None => self.condition().readiness(Instant::now()),
+        }
     }
 
     pub fn role(&self) -> Role {
@@ -196,6 +213,9 @@ impl Metrics {
 
     pub(crate) fn set_role(&self, role: Role) {
         self.condition().role = role;
+        if role != Role::Leader {
+            self.alarms.clear();
+        }
         if role == Role::Standby {
             // From here on, these are for another process to report.
             self.set_oldest_unsent(None);

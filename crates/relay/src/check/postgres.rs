@@ -2,11 +2,13 @@
 
 use outboxd_checkpoint::State;
 
-use super::Findings;
+use super::{Findings, Verdict};
+use crate::alarms::Alarm;
 use crate::guard::{Breach, Fingerprint};
 use crate::setup::privileges::{ensure_may_create, ensure_owned, ensure_state_is_writable};
 use crate::setup::{self, checks, publication};
 use crate::slot::{self, Slot};
+use crate::status::Vitals;
 use crate::window::{self, Closed, Window};
 use crate::{Deployment, Error, Outbox, Outboxes, Result};
 
@@ -94,6 +96,15 @@ async fn later_start(
     if may_replicate {
         let continuous = ensure_no_gap(deployment, &state.slot).await;
         findings.test("slot", continuous, format!("{} continues from the stored position", state.slot));
+    }
+    // A stopped relay's alarms may be out of date, and must not fail the check that comes before a start.
+    let is_led = Vitals::read(deployment, state).await?.reader == Some(deployment.application_name());
+    for Alarm { cause, message } in Alarm::stored(state) {
+        findings.add(
+            if is_led && cause.is_fault() { Verdict::Fault } else { Verdict::Advice },
+            "relay",
+            message,
+        );
     }
     match window::status(deployment, state).await? {
         Window::Open(reach) => {

@@ -24,6 +24,7 @@ pub(super) fn diagnose(details: Option<&Details>, now: Timestamp) -> (Phase, Vec
     };
     let (vitals, mut problems) = (&details.vitals, Vec::new());
     problems.extend(delay(details, now));
+    problems.extend(details.alarms.iter().map(|alarm| alarm.message.clone()));
     if vitals.store_waits_for_standby {
         problems.push(
             "checkpoints wait for a synchronous standby, so the slot cannot advance; bring the standby back"

@@ -14,6 +14,7 @@ use tokio::time::timeout;
 use tokio_postgres::types::PgLsn;
 
 pub use self::vitals::Vitals;
+use crate::alarms::Alarm;
 use crate::window::{self, Window};
 use crate::{Deployment, Error, Result, check, replay};
 
@@ -69,6 +70,8 @@ pub struct Details {
     /// Why a replay holds topics.
     pub holds: Vec<String>,
     pub gap: Option<String>,
+    /// What the leader knows to be wrong or, with none running, what the last one knew.
+    pub alarms: Vec<Alarm>,
     /// Why the relay last had to stop or reconnect.
     pub trouble: Option<String>,
     pub trouble_at: Option<Timestamp>,
@@ -132,6 +135,7 @@ impl Details {
             unmarked: row.try_get::<_, i64>(1)? as u64,
             holds: replay::standing(deployment).await?.into_iter().map(|hold| hold.reason).collect(),
             gap: state.gap.clone().or(found_gap),
+            alarms: Alarm::stored(state),
             trouble,
             trouble_at,
         })
