@@ -266,7 +266,10 @@ fn both_kinds_pass_over_standbys_and_dead_hosts_and_follow_a_promotion() {
         assert_eq!(sql.server().to_string(), format!("postgres@{}/postgres", server.address()));
         assert_eq!(sql.version(), server.admin().value::<u32>("SHOW server_version_num"));
         let wire = block_on(database.replication("chosen", &[])).unwrap();
-        let sender = format!("pg_stat_replication WHERE application_name = 'chosen' AND pid = {}", wire.pid);
+        let sender = format!(
+            "pg_stat_replication WHERE application_name = 'chosen' AND pid = {}",
+            wire.walsender.pid()
+        );
         assert_eq!(server.admin().count(&sender), 1);
     };
     reaches(&primary);

@@ -37,4 +37,5 @@ mod status;
 mod tail;
 mod teardown;
 mod traces;
+mod waits;
 mod wire;

@@ -191,13 +191,52 @@ fn kafka_tokens_are_fetched_again_before_they_expire() {
     assert_relays(&f, &with(token_command(600)).set("delivery", "exactly-once"));
     assert_refused(&with(format!("echo {SECRET}")), "cannot log in to Kafka");
     assert_refused(&with(token_command(-60)), "expired");
-    assert_refused(&with(format!("echo {SECRET}; exit 1")), "run it by hand");
 
     let tokens = f.dir.write("tokens", "");
     let _relay = with(token_command(8)).start();
     eventually("the first token to have expired", || fs::read(&tokens).unwrap().len() >= 3);
     f.write(10);
     f.delivered();
+}
+
+#[test]
+fn a_command_for_a_kafka_secret_that_fails_at_start_is_tried_again() {
+    let secured = Secured::get();
+    let logins = [
+        ("OAUTHBEARER", "kafka.token_command", token_command(600)),
+        ("PLAIN", "kafka.password_command", format!("echo {SECRET}")),
+    ];
+    for (mechanism, key, command) in logins {
+        let f = secured.fixture(Postgres::shared());
+        let command = format!("test -e mended || {{ echo {SECRET}; exit 1; }}; {command}");
+        let mut relay = verbose(&secured.sasl(&f, mechanism).set(key, command)).spawn(&["run"]);
+        relay.wait_until("a retry that names the cause", |relay| {
+            relay
+                .log()
+                .lines()
+                .find(|line| line.contains("reconnecting") && line.contains("run it by hand"))
+                .map(drop)
+        });
+        f.dir.write("mended", "");
+        relay.wait_for_log("streaming");
+        assert_discreet(&relay.log());
+    }
+}
+
+#[test]
+fn a_kafka_login_that_is_cut_off_at_start_is_tried_again() {
+    let kafka = Kafka::builder().listener("SASL_PLAINTEXT").sasl_user("relay", SECRET).start();
+    let f = Fixture::on(Postgres::shared(), kafka);
+    let proxy = f.kafka.proxy_to("SASL_PLAINTEXT");
+    // The handshake is the first request that names the mechanism.
+    proxy.cut_at("SCRAM-SHA-256");
+    let config =
+        f.config().set("kafka.brokers", proxy.address()).property("security.protocol", "SASL_PLAINTEXT");
+    let config = config.property("sasl.mechanism", "SCRAM-SHA-256").property("sasl.username", "relay");
+    let mut relay = config.property("sasl.password", SECRET).spawn(&["run"]);
+    relay.wait_for_log("reconnecting");
+    proxy.resume();
+    relay.wait_for_log("streaming");
 }
 
 #[test]

@@ -29,7 +29,11 @@ struct State {
     connections: Vec<Weak<Connection>>,
     /// Connections numbered below this forward nothing.
     stalled_below: usize,
+    /// So do those with these numbers.
+    stalled: Vec<usize>,
     replies_stalled: bool,
+    /// A request that holds this text closes its connection.
+    cut_at: Option<String>,
     refusing: bool,
     closed: bool,
     delay: Duration,
@@ -98,6 +102,23 @@ impl Proxy {
         self.change(|state| state.stalled_below = state.connections.len());
     }
 
+    /// Stalls the one open connection that the server sees as coming from this port.
+    pub fn stall_one(&self, client_port: u16) {
+        self.change(|state| {
+            let is_it = |connection: &Weak<Connection>| {
+                connection.upgrade().is_some_and(|open| {
+                    open.server.local_addr().is_ok_and(|address| address.port() == client_port)
+                })
+            };
+            state.stalled.extend(state.connections.iter().position(is_it));
+        });
+    }
+
+    /// Until `resume`, closes each connection at its first request that holds this text.
+    pub fn cut_at(&self, text: &str) {
+        self.change(|state| state.cut_at = Some(text.to_owned()));
+    }
+
     /// Requests arrive, but their answers do not, until `resume`.
     pub fn stall_replies(&self) {
         self.change(|state| state.replies_stalled = true);
@@ -105,7 +126,10 @@ impl Proxy {
 
     /// Ends refusing and stalling. What was held back is delivered.
     pub fn resume(&self) {
-        self.change(|state| (state.refusing, state.stalled_below, state.replies_stalled) = (false, 0, false));
+        self.change(|state| {
+            (state.refusing, state.stalled_below, state.replies_stalled) = (false, 0, false);
+            (state.stalled, state.cut_at) = (Vec::new(), None);
+        });
     }
 
     /// Adds this much to every round trip, half in each direction.
@@ -178,7 +202,7 @@ impl Shared {
             for (received, bytes) in arrivals {
                 let due = received + self.wait_while_stalled(number, direction);
                 thread::sleep(due.saturating_duration_since(Instant::now()));
-                if to.write_all(&bytes).is_err() {
+                if self.is_cut(&bytes, direction) || to.write_all(&bytes).is_err() {
                     break;
                 }
             }
@@ -187,10 +211,17 @@ impl Shared {
         });
     }
 
+    fn is_cut(&self, bytes: &[u8], direction: Direction) -> bool {
+        let holds = |text: &String| memchr::memmem::find(bytes, text.as_bytes()).is_some();
+        direction == Direction::Request && self.state.lock().unwrap().cut_at.as_ref().is_some_and(holds)
+    }
+
     /// Returns the delay in force.
     fn wait_while_stalled(&self, number: usize, direction: Direction) -> Duration {
         let stalled = |state: &mut State| {
-            number < state.stalled_below || (state.replies_stalled && direction == Direction::Reply)
+            number < state.stalled_below
+                || state.stalled.contains(&number)
+                || (state.replies_stalled && direction == Direction::Reply)
         };
         self.changed.wait_while(self.state.lock().unwrap(), stalled).unwrap().delay
     }

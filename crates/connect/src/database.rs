@@ -9,8 +9,8 @@ use tokio::task::spawn_blocking;
 
 use crate::conninfo::Keywords;
 use crate::options::{self, Host, Options, SslMode};
-use crate::session::{Backend, Request};
-use crate::{Error, Failure, Secret, Socket, Sql, login, passfile, socket, tls};
+use crate::session::{Request, Vetted};
+use crate::{Backend, Error, Failure, Secret, Socket, Sql, login, passfile, socket, tls};
 
 /// The SQLSTATE of a login that `pg_hba.conf` turns away.
 const NOT_AUTHORIZED: &str = "28000";
@@ -27,8 +27,7 @@ pub struct Database {
 #[derive(Debug)]
 pub struct Wire {
     pub socket: Socket,
-    /// The process id of its walsender.
-    pub pid: i32,
+    pub walsender: Backend,
 }
 
 impl Database {
@@ -57,10 +56,13 @@ impl Database {
 
     /// Connects to the first host that is a primary.
     pub async fn sql(&self, application_name: &str) -> Result<Sql, Error> {
+        Ok(self.unwatched_sql(application_name).await?.watched())
+    }
+
+    pub(crate) async fn unwatched_sql(&self, application_name: &str) -> Result<Sql, Error> {
         let request = Request { application_name, replication: false, settings: &[] };
-        let (socket, backend, host) = self.find_primary(&request).await?;
-        let server = Self { hosts: vec![host.clone()], ..self.clone() };
-        let adopted = Sql::adopt(socket, server, backend.version).await;
+        let (socket, session, host) = self.find_primary(&request).await?;
+        let adopted = Sql::adopt(socket, self.backend(&host, session.pid), session.version).await;
         adopted.map_err(|error| Error::Connect(vec![(host.to_string(), error.into())]))
     }
 
@@ -71,11 +73,15 @@ impl Database {
         settings: &[(&str, &str)],
     ) -> Result<Wire, Error> {
         let request = Request { application_name, replication: true, settings };
-        let (socket, backend, _) = self.find_primary(&request).await?;
-        Ok(Wire { socket, pid: backend.pid })
+        let (socket, session, host) = self.find_primary(&request).await?;
+        Ok(Wire { socket, walsender: self.backend(&host, session.pid) })
     }
 
-    async fn find_primary(&self, request: &Request<'_>) -> Result<(Socket, Backend, Host), Error> {
+    fn backend(&self, host: &Host, pid: i32) -> Backend {
+        Backend { server: Self { hosts: vec![host.clone()], ..self.clone() }, pid }
+    }
+
+    async fn find_primary(&self, request: &Request<'_>) -> Result<(Socket, Vetted, Host), Error> {
         let password = self.read_password().await?;
         let mut failures = Vec::new();
         for host in &self.hosts {
@@ -87,7 +93,7 @@ impl Database {
                 let attempt = Attempt { host: &host, options: &self.options, request, password: &password };
                 // Boxed to keep the futures of all callers small.
                 match self.in_time(Box::pin(attempt.run())).await {
-                    Ok((socket, backend)) => return Ok((socket, backend, host)),
+                    Ok((socket, session)) => return Ok((socket, session, host)),
                     Err(failure) => failures.push((label(&host), failure)),
                 }
             }
@@ -141,7 +147,7 @@ struct Attempt<'a> {
 }
 
 impl Attempt<'_> {
-    async fn run(self) -> Result<(Socket, Backend), Failure> {
+    async fn run(self) -> Result<(Socket, Vetted), Failure> {
         let mode = self.options.tls.mode;
         let (first, used_tls) = match self.open(mode >= SslMode::Prefer).await {
             Ok(socket) => {
@@ -174,7 +180,7 @@ impl Attempt<'_> {
         if with_tls { tls::negotiate(tcp, name, &self.options.tls).await } else { Ok(Socket::Tcp(tcp)) }
     }
 
-    async fn start(&self, mut socket: Socket) -> Result<(Socket, Backend), Failure> {
+    async fn start(&self, mut socket: Socket) -> Result<(Socket, Vetted), Failure> {
         let switches = self.request.switches(&self.options.switches);
         let mut parameters = vec![
             ("user", self.options.user.as_str()),
@@ -185,8 +191,8 @@ impl Attempt<'_> {
         parameters.extend(self.request.replication.then_some(("replication", "database")));
         let password = || self.password.clone().map_or_else(|| passfile::lookup(self.options, self.host), Ok);
         login::log_in(&mut socket, &parameters, self.options, password).await?;
-        let backend = self.request.vet(&mut socket).await?;
-        Ok((socket, backend))
+        let session = self.request.vet(&mut socket).await?;
+        Ok((socket, session))
     }
 }
 

@@ -11,6 +11,8 @@
 mod conninfo;
 mod database;
 mod error;
+mod exchange;
+mod liveness;
 mod login;
 mod options;
 mod passfile;
@@ -22,6 +24,7 @@ mod tls;
 
 pub use database::{Database, Wire};
 pub use error::{Error, Failure, ServerError, describe};
+pub use liveness::{Activity, Backend, Link};
 pub use secret::Secret;
 pub use socket::Socket;
 pub use sql::Sql;

@@ -20,6 +20,8 @@ const PINNED: &[(&str, &str)] = &[
     ("idle_in_transaction_session_timeout", "0"),
     ("idle_session_timeout", "0"),
     ("default_transaction_isolation", "read committed"),
+    // Managed services turn this on when the disk fills, and only a relay that can store its position frees the log.
+    ("default_transaction_read_only", "off"),
 ];
 
 const SYNTAX_ERROR: &str = "42601";
@@ -32,7 +34,7 @@ pub(crate) struct Request<'a> {
 }
 
 /// What a vetted session says about itself.
-pub(crate) struct Backend {
+pub(crate) struct Vetted {
     pub pid: i32,
     pub version: u32,
 }
@@ -46,7 +48,7 @@ impl Request<'_> {
     }
 
     /// Ensures that the session is on a primary, and that nothing between dropped a parameter.
-    pub(crate) async fn vet(&self, socket: &mut Socket) -> Result<Backend, Failure> {
+    pub(crate) async fn vet(&self, socket: &mut Socket) -> Result<Vetted, Failure> {
         let names = ["server_version_num"].into_iter().chain(PINNED.iter().map(|(name, _)| *name));
         let settings: String =
             names.map(|name| format!(", pg_catalog.current_setting({})", quote_literal(name))).collect();
@@ -76,6 +78,6 @@ impl Request<'_> {
                 other => other,
             })?;
         }
-        Ok(Backend { pid, version })
+        Ok(Vetted { pid, version })
     }
 }

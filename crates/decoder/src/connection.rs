@@ -83,7 +83,7 @@ impl Connection {
 
     /// The walsender's process id.
     pub fn pid(&self) -> i32 {
-        self.wire.pid
+        self.wire.walsender.pid()
     }
 
     /// Runs SQL or a replication command, and returns the last row of its result, if any, as text.
@@ -117,7 +117,7 @@ impl Connection {
             quote_literal(&quote_ident(publication)),
         );
         self.query(&command).await?;
-        Ok(Stream::new(self.wire.socket, self.frames, round_trip))
+        Ok(Stream::new(self.wire, self.frames, round_trip))
     }
 
     /// The best of a few, since a busy machine delays some.

@@ -31,13 +31,20 @@ struct State {
     reply_owed: bool,
     closing: bool,
     last_sent: Instant,
+    silent_since: Option<Instant>,
 }
 
 impl Feedback {
     pub(crate) fn new() -> Self {
         let (received, confirmed) = Default::default();
-        let state =
-            State { received, confirmed, reply_owed: false, closing: false, last_sent: Instant::now() };
+        let state = State {
+            received,
+            confirmed,
+            reply_owed: false,
+            closing: false,
+            last_sent: Instant::now(),
+            silent_since: None,
+        };
         Self(Arc::new(Shared { state: Mutex::new(state), changed: Notify::new() }))
     }
 
@@ -49,6 +56,15 @@ impl Feedback {
     /// Fails once the slot may have passed to another process.
     pub fn ensure_held(&self) -> Result<(), Error> {
         if self.state().last_sent.elapsed() < SENDER_TIMEOUT { Ok(()) } else { Err(Error::Suspended) }
+    }
+
+    /// When the walsender was last heard from, if the stream has been waiting for it for some seconds.
+    pub fn silent_since(&self) -> Option<Instant> {
+        self.state().silent_since
+    }
+
+    pub(crate) fn set_silent_since(&self, since: Option<Instant>) {
+        self.state().silent_since = since;
     }
 
     pub(crate) fn handle_keepalive(&self, wal_end: Lsn, reply_requested: bool) {

@@ -1,9 +1,9 @@
 use std::time::Duration;
 
-use outboxd_connect::Socket;
+use outboxd_connect::{Backend, Socket, Wire};
 use postgres_protocol::message::backend::{COMMAND_COMPLETE_TAG, COPY_DATA_TAG, COPY_DONE_TAG};
 use tokio::io::ReadHalf;
-use tokio::time::{Instant, sleep_until, timeout, timeout_at};
+use tokio::time::{Instant, sleep, sleep_until, timeout, timeout_at};
 use tokio_util::task::AbortOnDropHandle;
 
 use crate::frames::Frames;
@@ -12,8 +12,10 @@ use crate::pgoutput::Message;
 use crate::wire::ServerMessage;
 use crate::{Change, Error, Feedback, Sequencer};
 
-/// A live server answers the status timer well within this.
-const SILENCE: Duration = Duration::from_secs(20);
+/// A walsender answers the status timer well within this, unless it is busy with one transaction.
+const SILENCE: Duration = Duration::from_secs(4);
+/// Only after this long is the walsender looked at, since a link that is merely slow should not be dropped.
+const SUSPICIOUS: Duration = Duration::from_secs(16);
 const CLOSE_TIMEOUT: Duration = Duration::from_secs(1);
 const UNDEFINED_OBJECT: &str = "42704";
 
@@ -25,12 +27,15 @@ pub struct Stream {
     sequencer: Sequencer,
     pacer: Pacer,
     last_heard: Instant,
+    walsender: Backend,
+    /// Ends when the walsender turns out not to be working on anything that it would send.
+    watchdog: Option<AbortOnDropHandle<()>>,
     feedback: Feedback,
     reporter: AbortOnDropHandle<Result<(), Error>>,
 }
 
 impl Stream {
-    pub(crate) fn new(socket: Socket, frames: Frames, round_trip: Duration) -> Self {
+    pub(crate) fn new(Wire { socket, walsender }: Wire, frames: Frames, round_trip: Duration) -> Self {
         pacing::narrow_window(&socket, round_trip);
         let pacer = Pacer::new(Instant::now());
         let (socket, writer) = tokio::io::split(socket);
@@ -42,6 +47,8 @@ impl Stream {
             sequencer: Sequencer::default(),
             pacer,
             last_heard: Instant::now(),
+            walsender,
+            watchdog: None,
             feedback,
             reporter,
         }
@@ -92,10 +99,39 @@ impl Stream {
         if let Some(due) = self.pacer.next_read(self.last_heard) {
             sleep_until(due).await;
         }
-        let read = timeout_at(self.last_heard + SILENCE, self.frames.fill(&mut self.socket));
-        read.await.map_err(|_| Error::Silent(SILENCE))??;
+        match timeout_at(self.last_heard + SILENCE, self.frames.fill(&mut self.socket)).await {
+            Ok(read) => read?,
+            Err(_) => self.outlast_silence().await?,
+        }
         self.last_heard = Instant::now();
+        if self.watchdog.take().is_some() {
+            self.feedback.set_silent_since(None);
+        }
         self.feedback.ensure_held()
+    }
+
+    /// Postgres 14 and 15 say nothing while they skip the rows of a large transaction, such as the refresh
+    /// of a materialized view. Reconnecting would only start that transaction again, so we wait.
+    async fn outlast_silence(&mut self) -> Result<(), Error> {
+        let (walsender, since) = (&self.walsender, self.last_heard);
+        let watchdog = self.watchdog.get_or_insert_with(|| {
+            self.feedback.set_silent_since(Some(since));
+            let walsender = walsender.clone();
+            AbortOnDropHandle::new(tokio::spawn(async move {
+                sleep_until(since + SUSPICIOUS).await;
+                while !walsender.has_fallen_silent().await {
+                    sleep(SILENCE).await;
+                }
+            }))
+        });
+        tokio::select! {
+            biased;
+            read = self.frames.fill(&mut self.socket) => read,
+            _ = watchdog => {
+                self.watchdog = None;
+                Err(Error::Silent(Duration::from_secs(since.elapsed().as_secs())))
+            }
+        }
     }
 
     /// Sends the last confirmation and waits briefly for the server to free the slot.

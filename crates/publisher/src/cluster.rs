@@ -135,8 +135,13 @@ impl Cluster {
             config.set(property, value.expose_secret());
         }
         if let Some(source) = &self.0.password {
-            let password =
-                source.read().map_err(|error| Error::Config(format!("Kafka password: {error}")))?;
+            let password = source.read().map_err(|error| match error.is_transient() {
+                true => Error::Unreachable {
+                    brokers: self.0.brokers.clone(),
+                    reason: format!("no password: {error}"),
+                },
+                false => Error::Config(format!("Kafka password: {error}")),
+            })?;
             config.set("sasl.password", password.expose_secret());
         }
         Ok(config)

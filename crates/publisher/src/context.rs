@@ -17,6 +17,8 @@ use tokio::sync::Notify;
 
 /// How long a token that does not state its expiry is used before it is read again.
 const OPAQUE_TOKEN_MILLIS: i64 = 60_000;
+/// Begins the reason for a missing token where asking again may help.
+const NO_TOKEN_YET: &str = "no token yet";
 
 pub(crate) struct Report {
     pub(crate) slot: usize,
@@ -83,7 +85,7 @@ impl ClientContext for Context {
         use RDKafkaErrorCode::{AllBrokersDown, Authentication, PartitionEOF, SSL};
         match error.rdkafka_error_code() {
             Some(AllBrokersDown | PartitionEOF) => {}
-            Some(Authentication | SSL) => self.record_trouble(true, reason),
+            Some(Authentication | SSL) => self.record_trouble(!is_interruption(reason), reason),
             // TLS 1.3 refuses a client certificate only after the handshake, so it counts as a failed read.
             _ => self.record_trouble(reason.contains(" alert ") && reason.contains("certificate"), reason),
         }
@@ -92,7 +94,14 @@ impl ClientContext for Context {
     fn generate_oauth_token(&self, _: Option<&str>) -> Result<OAuthToken, Box<dyn std::error::Error>> {
         let source =
             self.token.as_ref().ok_or("OAUTHBEARER needs kafka.token_file or kafka.token_command")?;
-        let token = source.read()?.expose_secret().to_owned();
+        let token = source
+            .read()
+            .map_err(|error| match error.is_transient() {
+                true => format!("{NO_TOKEN_YET}: {error}"),
+                false => error.to_string(),
+            })?
+            .expose_secret()
+            .to_owned();
         let lifetime_ms = jwt_expiry(&token).unwrap_or_else(|| unix_millis() + OPAQUE_TOKEN_MILLIS);
         Ok(OAuthToken { token, principal_name: "outboxd".to_owned(), lifetime_ms })
     }
@@ -117,6 +126,14 @@ impl ProducerContext for Context {
             self.reported.notify_one();
         }
     }
+}
+
+/// Whether a login failed without the broker having said no. librdkafka gives one code to both, so only
+/// its wording tells a lost connection, or a token that could not be fetched, from a refusal.
+fn is_interruption(reason: &str) -> bool {
+    const SIGNS: [&str; 6] =
+        ["Local: ", "Disconnected", "unexpected eof", "Connection reset", NO_TOKEN_YET, "no token available"];
+    SIGNS.iter().any(|sign| reason.contains(sign))
 }
 
 fn jwt_expiry(token: &str) -> Option<i64> {

@@ -13,11 +13,19 @@ use std::time::Duration;
 
 use rdkafka::bindings::rd_kafka_vtype_t::*;
 use rdkafka::bindings::*;
-use rdkafka::error::{IsError, RDKafkaErrorCode};
+use rdkafka::error::RDKafkaErrorCode;
 use rdkafka::message::BorrowedMessage;
 use rdkafka::producer::{Producer, ThreadedProducer};
 
 use crate::Context;
+
+// The crate declares these with its enum of error codes. A broker can send a code that the enum lacks, and
+// holding such a value would be undefined behaviour. So here they give a plain number.
+unsafe extern "C" {
+    fn rd_kafka_event_error(event: *mut rd_kafka_event_t) -> c_int;
+    fn rd_kafka_topic_result_error(result: *const rd_kafka_topic_result_t) -> c_int;
+    fn rd_kafka_producev(client: *mut rd_kafka_t, ...) -> c_int;
+}
 
 pub(crate) type Client = ThreadedProducer<Context>;
 type Outcome<T> = Result<T, RDKafkaErrorCode>;
@@ -141,9 +149,10 @@ fn settings(
             rd_kafka_ConfigResource_destroy(resource);
         })?;
         let result = rd_kafka_event_DescribeConfigs_result(reply.0.as_ptr());
-        let resources = array(|count| rd_kafka_DescribeConfigs_result_resources(result, count));
-        let entries =
-            resources.iter().flat_map(|resource| array(|n| rd_kafka_ConfigResource_configs(*resource, n)));
+        let resources = reply.array(|count| rd_kafka_DescribeConfigs_result_resources(result, count));
+        let entries = resources
+            .iter()
+            .flat_map(|resource| reply.array(|n| rd_kafka_ConfigResource_configs(*resource, n)));
         Ok(entries
             .filter_map(|entry| {
                 Some((text(rd_kafka_ConfigEntry_name(*entry))?, text(rd_kafka_ConfigEntry_value(*entry))?))
@@ -165,8 +174,8 @@ pub(crate) fn may_write(client: &Client, broker: i32, topic: &str, timeout: Dura
             rd_kafka_TopicCollection_destroy(topics);
         })?;
         let result = rd_kafka_event_DescribeTopics_result(reply.0.as_ptr());
-        Ok(array(|count| rd_kafka_DescribeTopics_result_topics(result, count)).iter().all(|topic| {
-            let allowed = array(|count| rd_kafka_TopicDescription_authorized_operations(*topic, count));
+        Ok(reply.array(|count| rd_kafka_DescribeTopics_result_topics(result, count)).iter().all(|topic| {
+            let allowed = reply.array(|count| rd_kafka_TopicDescription_authorized_operations(*topic, count));
             allowed.is_empty() || allowed.iter().any(|operation| matches!(operation, WRITE | ALL))
         }))
     }
@@ -185,7 +194,7 @@ pub(crate) fn create_compacted_topic(client: &Client, topic: &str, timeout: Dura
             rd_kafka_NewTopic_destroy(topic);
         })?;
         let result = rd_kafka_event_CreateTopics_result(reply.0.as_ptr());
-        let topics = array(|count| rd_kafka_CreateTopics_result_topics(result, count));
+        let topics = reply.array(|count| rd_kafka_CreateTopics_result_topics(result, count));
         topics.iter().try_for_each(|topic| check(rd_kafka_topic_result_error(*topic)))
     }
 }
@@ -201,7 +210,7 @@ pub(crate) fn delete_topic(client: &Client, topic: &str, timeout: Duration) -> O
             rd_kafka_DeleteTopic_destroy(topic);
         })?;
         let result = rd_kafka_event_DeleteTopics_result(reply.0.as_ptr());
-        let topics = array(|count| rd_kafka_DeleteTopics_result_topics(result, count));
+        let topics = reply.array(|count| rd_kafka_DeleteTopics_result_topics(result, count));
         topics.iter().try_for_each(|topic| check(rd_kafka_topic_result_error(*topic)))
     }
 }
@@ -234,6 +243,15 @@ impl Reply {
             check(rd_kafka_event_error(event)).map(|()| reply)
         }
     }
+
+    /// # Safety
+    /// `get` returns null, or as many elements as it counts, which this reply owns.
+    unsafe fn array<T, P: Pointer<T>>(&self, get: impl FnOnce(*mut usize) -> P) -> &[T] {
+        let mut count = 0;
+        let first = get(&mut count).constant();
+        // SAFETY: the caller's promise.
+        if first.is_null() { &[] } else { unsafe { std::slice::from_raw_parts(first, count) } }
+    }
 }
 
 impl Drop for Reply {
@@ -241,15 +259,6 @@ impl Drop for Reply {
         // SAFETY: the event is ours and is not used again.
         unsafe { rd_kafka_event_destroy(self.0.as_ptr()) }
     }
-}
-
-/// # Safety
-/// `get` returns null, or as many elements as it counts, valid for `'a`.
-unsafe fn array<'a, T, P: Pointer<T>>(get: impl FnOnce(*mut usize) -> P) -> &'a [T] {
-    let mut count = 0;
-    let first = get(&mut count).constant();
-    // SAFETY: the caller's promise.
-    if first.is_null() { &[] } else { unsafe { std::slice::from_raw_parts(first, count) } }
 }
 
 /// librdkafka returns its arrays as either kind of pointer.
@@ -281,27 +290,44 @@ fn c_string(topic: &str) -> Outcome<CString> {
     CString::new(topic).ok().filter(|name| !name.is_empty()).ok_or(RDKafkaErrorCode::InvalidTopic)
 }
 
-fn check(error: rd_kafka_resp_err_t) -> Outcome<()> {
-    if error.is_error() { Err(error.into()) } else { Ok(()) }
+fn check(code: c_int) -> Outcome<()> {
+    match code {
+        0 => Ok(()),
+        code => Err(rd_kafka_resp_err_t::try_from(code).map_or(RDKafkaErrorCode::Unknown, Into::into)),
+    }
 }
 
-/// The values of a consumed record's headers of this name. The crate's own access panics at any
-/// header whose name is not UTF-8.
-pub fn header_values<'a>(
-    message: &'a BorrowedMessage<'_>,
-    name: &'a CStr,
-) -> impl Iterator<Item = Option<&'a [u8]>> {
+/// The first value of each of these headers in a consumed record: `None` if it has no such header, and
+/// `Some(None)` for a null value. The crate's own access panics at any header whose name is not UTF-8.
+///
+/// The borrow is exclusive because librdkafka parses the headers into the message on first use.
+pub fn header_values<'a, const N: usize>(
+    message: &'a mut BorrowedMessage<'_>,
+    names: [&CStr; N],
+) -> [Option<Option<&'a [u8]>>; N] {
+    const FOUND: rd_kafka_resp_err_t = rd_kafka_resp_err_t::RD_KAFKA_RESP_ERR_NO_ERROR;
     let mut headers = null_mut();
-    // SAFETY: the message is alive, and owns the list.
-    let listed = unsafe { rd_kafka_message_headers(message.ptr(), &raw mut headers) };
-    (0..).map_while(move |index| {
+    // SAFETY: the message is alive, nothing else is using it, and it owns the list.
+    let has_headers = unsafe { rd_kafka_message_headers(message.ptr(), &raw mut headers) } == FOUND;
+    names.map(|name| {
         let (mut value, mut size) = (std::ptr::null(), 0);
         // SAFETY: the list exists if it was given without an error, and it and its values live as long as the message.
         unsafe {
-            let found = !listed.is_error()
-                && !rd_kafka_header_get(headers, index, name.as_ptr(), &raw mut value, &raw mut size)
-                    .is_error();
+            let found = has_headers
+                && rd_kafka_header_get(headers, 0, name.as_ptr(), &raw mut value, &raw mut size) == FOUND;
             found.then(|| (!value.is_null()).then(|| std::slice::from_raw_parts(value.cast(), size)))
         }
     })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn an_error_code_that_librdkafka_does_not_know_is_an_unknown_error() {
+        assert_eq!(check(0), Ok(()));
+        assert_eq!(check(29), Err(RDKafkaErrorCode::TopicAuthorizationFailed));
+        assert_eq!(check(i16::MAX.into()), Err(RDKafkaErrorCode::Unknown));
+    }
 }

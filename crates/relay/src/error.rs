@@ -54,6 +54,9 @@ impl Error {
 
 impl From<tokio_postgres::Error> for Error {
     fn from(error: tokio_postgres::Error) -> Self {
+        if error.is_closed() {
+            return Self::Transient("a connection to Postgres was lost, or stopped answering".into());
+        }
         Self::from_postgres(error.code().map(|code| code.code()), format!("Postgres: {}", describe(&error)))
     }
 }

@@ -215,6 +215,11 @@ impl Kafka {
         Proxy::to_brokers(&self.0.ports)
     }
 
+    /// As `proxy`, to a listener without TLS that the builder added.
+    pub fn proxy_to(&self, protocol: &str) -> Proxy {
+        Proxy::to_brokers(&self.0.own.iter().map(|broker| broker.port(protocol)).collect::<Vec<_>>())
+    }
+
     /// The start of a configuration for any client of this cluster.
     pub fn client_config(&self) -> ClientConfig {
         let mut config = ClientConfig::new();

@@ -7,6 +7,8 @@ use outboxd_relay::check::{self, Verdict};
 use outboxd_relay::metrics::{Metrics, Role};
 use outboxd_relay::{Deployment, Relay, monitor};
 
+use tokio::signal::unix::{Signal, SignalKind, signal};
+
 use super::ConfigFile;
 use crate::traces::Traces;
 use crate::{http, terminal};
@@ -19,6 +21,7 @@ pub(super) async fn execute(file: &ConfigFile) -> anyhow::Result<ExitCode> {
         tokio::spawn(http::serve(http::listen(section.listen).await?, metrics.clone()));
         monitor::start(config.clone(), metrics.clone())?;
     }
+    tokio::spawn(outlive_hangups(signal(SignalKind::hangup())?));
     tokio::spawn(log_advice(config.clone(), metrics.clone()));
     let traces = Traces::from_environment();
     let outcome = Relay { config, metrics, tracer: traces.as_ref().map(Traces::tracer), stop }.run().await;
@@ -28,6 +31,15 @@ pub(super) async fn execute(file: &ConfigFile) -> anyhow::Result<ExitCode> {
     outcome?;
     tracing::info!("stopped");
     Ok(ExitCode::SUCCESS)
+}
+
+/// Operators send SIGHUP to have a daemon reload its configuration or reopen its logs, never to stop it.
+async fn outlive_hangups(mut hangups: Signal) {
+    while hangups.recv().await.is_some() {
+        tracing::warn!(
+            "ignoring SIGHUP: the configuration is read only at start, so restart the relay to apply a change"
+        );
+    }
 }
 
 /// Waits until the relay is under way, so that no event waits for this.

@@ -96,9 +96,8 @@ pub(super) fn excuse(report: &mut Report, kind: Kind) {
 }
 
 #[inline]
-fn sight(message: &BorrowedMessage<'_>, topic: u32, expiry: Option<i64>) -> (Sighting, Option<Position>) {
-    let [id, position, mark] =
-        [c"id", c"outboxd-position", c"outboxd-replay"].map(|name| header_values(message, name).next());
+fn sight(message: &mut BorrowedMessage<'_>, topic: u32, expiry: Option<i64>) -> (Sighting, Option<Position>) {
+    let [id, position, mark] = header_values(message, [c"id", c"outboxd-position", c"outboxd-replay"]);
     let (id, position) = (id.flatten(), position.flatten());
     let kind = if mark.is_some() { Kind::Replayed } else { Kind::Original };
     let position = position.and_then(|text| str::from_utf8(text).ok()?.parse::<EventPosition>().ok());

@@ -96,7 +96,7 @@ impl Inspector {
         &self,
         topic: &Topic,
         since: Option<i64>,
-        mut visit: impl FnMut(&BorrowedMessage<'_>) -> Result<()>,
+        mut visit: impl FnMut(&mut BorrowedMessage<'_>) -> Result<()>,
     ) -> Result<Vec<bool>> {
         let failed = |error| unreadable(&topic.name, &error);
         let (mut assignment, mut ends, mut truncated) = (TopicPartitionList::new(), Vec::new(), Vec::new());
@@ -117,10 +117,10 @@ impl Inspector {
         let (mut unfinished, mut silent_since) = (assignment.count(), None);
         while unfinished > 0 {
             let (partition, next) = match self.committed.poll(POLL) {
-                Some(Ok(message)) if message.topic() == topic.name => {
+                Some(Ok(mut message)) if message.topic() == topic.name => {
                     let end = ends.get(message.partition() as usize).copied().flatten();
                     if end.is_some_and(|end| message.offset() < end) {
-                        visit(&message)?;
+                        visit(&mut message)?;
                     }
                     (message.partition(), message.offset() + 1)
                 }

@@ -1,0 +1,83 @@
+//! A wait ends when its peer is dead, and goes on while the peer is only slow.
+
+use std::time::Duration;
+
+use outboxd_tests::{Fixture, Signal, eventually, throughout};
+use rustix::process::{Pid, kill_process};
+
+/// Stops a server process until it is dropped.
+struct Stopped(Pid);
+
+impl Stopped {
+    fn new(pid: i32) -> Self {
+        let pid = Pid::from_raw(pid).unwrap();
+        kill_process(pid, Signal::STOP).unwrap();
+        Self(pid)
+    }
+}
+
+impl Drop for Stopped {
+    fn drop(&mut self) {
+        let _ = kill_process(self.0, Signal::CONT);
+    }
+}
+
+#[test]
+fn a_walsender_that_is_busy_with_one_large_transaction_is_waited_for() {
+    let f = Fixture::with_own_postgres();
+    let mut relay = f.config().start();
+    let pid: i32 = f.db.value("SELECT pid FROM pg_stat_replication");
+    // Stopping it in the middle of its work stands in for a transaction that takes minutes to skip.
+    let stopped = eventually("to catch the walsender at work", || {
+        f.db.execute("DROP TABLE IF EXISTS report; CREATE TABLE report AS SELECT generate_series(1, 200000)");
+        let stopped = Stopped::new(pid);
+        f.db.holds(&format!("SELECT wait_event IS NULL FROM pg_stat_activity WHERE pid = {pid}"))
+            .then_some(stopped)
+    });
+    f.write(10);
+    throughout(Duration::from_secs(24), "the relay waits", || relay.logged("reconnecting") == 0);
+    drop(stopped);
+    f.delivered().exactly_once();
+    assert!(relay.is_running());
+}
+
+#[test]
+fn whichever_sql_connection_stalls_events_flow_again() {
+    let f = Fixture::new();
+    let proxy = f.postgres.proxy();
+    let _relay = f.config().set("postgres.url", f.db.url_via(&proxy)).start();
+    f.write(10);
+    f.wait_until_confirmed();
+    // The connection that stores checkpoints stays well, so only the stalled ones can show the fault.
+    let others = "SELECT client_port FROM pg_stat_activity
+        WHERE datname = current_database() AND application_name = 'outboxd'
+        AND pid <> (SELECT leader_pid FROM outboxd.pipeline)";
+    f.db.column(others).iter().for_each(|port| proxy.stall_one(port.parse().unwrap()));
+    // This makes Postgres describe the table again, and so the relay look at the catalog.
+    f.db.execute("ANALYZE outbox");
+    f.write(10);
+    f.delivered();
+}
+
+#[test]
+fn a_database_that_defaults_to_read_only_still_has_its_log_freed() {
+    let f = Fixture::new();
+    let config = f.config().outbox(r#"after_publish = "delete""#);
+    config.start().stop();
+    f.write(10);
+    f.db.execute(&format!("ALTER DATABASE {} SET default_transaction_read_only = on", f.name));
+    let _relay = config.start();
+    f.delivered();
+    f.wait_until_confirmed();
+    assert_eq!(f.db.count("outbox"), 0);
+}
+
+#[test]
+fn sighup_is_logged_and_stops_nothing() {
+    let f = Fixture::new();
+    let mut relay = f.config().start();
+    relay.signal(Signal::HUP);
+    relay.wait_for_log("restart the relay to apply a change");
+    f.write(10);
+    f.delivered();
+}
