@@ -6,6 +6,7 @@ use outboxd_checkpoint::history;
 use outboxd_decoder::System;
 use tokio::time::{sleep, timeout};
 
+use crate::alarms::Alarms;
 use crate::window::upkeep::Upkeep;
 use crate::{Deployment, Result, pruning};
 
@@ -19,8 +20,9 @@ pub(crate) async fn prepare(
     deployment: Deployment,
     slot: &str,
     system: System,
+    alarms: Alarms,
 ) -> impl Future<Output = ()> + use<> {
-    let mut window = Upkeep::new(slot);
+    let mut window = Upkeep::new(slot, alarms);
     // The first round tries again, and reports.
     let _ = timeout(OPENING_TIMEOUT, window.ensure_slot(&deployment)).await;
     async move {

@@ -133,8 +133,8 @@ impl Keeper {
         slot::drop(&self.deployment.sql, &self.deployment.replay_slot()).await?;
         let transaction = begin(&self.lease, &mut self.deployment.sql).await?;
         let update = "UPDATE outboxd.pipeline SET publication = next_publication ->> 'name', publication_adopted = false,
-            fingerprint = next_publication -> 'fingerprint', next_publication = NULL, stored_by = 0, term = 0
-            WHERE name = $1 AND next_publication IS NOT NULL";
+            fingerprint = next_publication -> 'fingerprint', next_publication = NULL, stored_by = 0, term = 0,
+            window_floor = lsn WHERE name = $1 AND next_publication IS NOT NULL";
         transaction.execute(update, &[&self.lease.name]).await?;
         Ok(transaction.commit().await?)
     }

@@ -1,6 +1,7 @@
 //! `checkpoints`, `replay` and `verify`.
 
 mod holds;
+mod kept_start;
 mod log;
 mod table;
 pub(crate) mod verify;

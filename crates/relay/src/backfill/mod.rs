@@ -18,9 +18,11 @@ use tokio_postgres::types::Type;
 
 use crate::Result;
 
-/// Call within the checkpoint's transaction.
+/// Deletes the rows that are done, except those of a recovery that `verify` still compares. Call this within the
+/// checkpoint's transaction.
 pub(crate) async fn discard(sql: &Client, pipeline: &str, done: u64) -> Result<()> {
-    let delete = "DELETE FROM outboxd.backfill WHERE pipeline = $1 AND end_row <= $2";
+    let delete = "DELETE FROM outboxd.backfill WHERE pipeline = $1 AND end_row <= least($2,
+        (SELECT (recovery -> 'kept' ->> 'start')::bigint FROM outboxd.pipeline WHERE name = $1))";
     sql.execute_typed(delete, &[(&pipeline, Type::TEXT), (&(done as i64), Type::INT8)]).await?;
     Ok(())
 }

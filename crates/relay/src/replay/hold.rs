@@ -3,21 +3,21 @@
 //! The leader answers with a position. It has sent or parked those topics' events before it, and
 //! parks all later ones until the row is gone. A replay up to that position therefore lands wholly
 //! between the two. Half a replay leaves old values last, so its holds outlive it, and only a replay
-//! that covers the rest takes them over.
+//! that covers the rest takes them over. The replay window keeps the log for that replay meanwhile.
 
 use std::time::Instant;
 
 use outboxd_checkpoint::{Position, State, read_position};
-use outboxd_config::Delivery;
+use outboxd_config::{Config, Delivery, Source};
 use outboxd_decoder::Lsn;
 use serde::{Deserialize, Serialize};
 use tokio::time::sleep;
 use tokio_postgres::types::Json;
 
-use super::Selection;
 use super::range::Start;
 use super::sent::{PATIENCE, POLL, RECONNECTING, is_running};
-use crate::{Deployment, Error, Result, printable};
+use super::{Bound, Request, Selection, Span};
+use crate::{Deployment, Error, Result, printable, window};
 
 /// The replay that a hold stands for.
 #[derive(Debug, Clone, Serialize, Deserialize)]
@@ -29,9 +29,29 @@ pub(super) struct Claim {
 }
 
 impl Claim {
-    fn completes(&self, other: &Self) -> bool {
-        (&self.selection, self.from_table) == (&other.selection, other.from_table)
-            && self.starts.iter().any(|start| other.starts.iter().any(|theirs| start.covers(theirs)))
+    /// The table stands in for the log only once the window has lost the hold's start.
+    fn completes(&self, hold: &Hold) -> bool {
+        hold.claim.as_ref().is_some_and(|theirs| {
+            self.selection == theirs.selection
+                && self.from_table == (theirs.from_table || hold.has_lost_start)
+                && self.starts.iter().any(|start| theirs.starts.iter().any(|other| start.covers(other)))
+        })
+    }
+
+    /// Takes the place of the hold's reason, whose command the window can no longer serve.
+    fn reason_without(&self, start: Start, config: &Config) -> String {
+        let rewind = Request {
+            span: Span { from: Some(Bound::Lsn(start.lsn)), to: None, from_table: true },
+            selection: self.selection.clone(),
+            rewind: true,
+            invocation: vec!["outboxd".into(), "replay".into()],
+            ..Request::default()
+        };
+        let remedy = match config.outboxes.iter().any(|outbox| matches!(outbox.source, Source::Table(_))) {
+            true => format!("This command completes it with the rows that remain: {}", rewind.command()),
+            false => "`outboxd replay --release` ends it".to_owned(),
+        };
+        format!("a replay whose start, {}, is no longer in the replay window. {remedy}", start.lsn)
     }
 }
 
@@ -46,9 +66,18 @@ pub struct Hold {
     claim: Option<Claim>,
     #[serde(skip)]
     position: Option<Position>,
+    /// The replay window no longer reaches back to where the replay would go on.
+    #[serde(skip)]
+    pub(crate) has_lost_start: bool,
 }
 
 impl Hold {
+    /// Where in the log its replay goes on. `None` if it needs no log, or the window has lost that place.
+    pub(crate) fn start(&self) -> Option<Start> {
+        let claim = self.claim.as_ref().filter(|claim| !claim.from_table && !self.has_lost_start)?;
+        claim.starts.last().copied()
+    }
+
     fn covers(&self, topic: &str) -> bool {
         self.topics.as_ref().is_none_or(|topics| topics.iter().any(|held| held == topic))
     }
@@ -75,7 +104,7 @@ impl Holds {
 
     /// Takes over the holds of the interrupted replay that this one completes, if there is one.
     pub(super) async fn claim(deployment: &Deployment, claim: Claim, reason: String) -> Result<Self> {
-        let is_ours = |hold: &Hold| hold.claim.as_ref().is_some_and(|theirs| claim.completes(theirs));
+        let is_ours = |hold: &Hold| claim.completes(hold);
         let mut holds = Self { locked: None, own: Vec::new(), claim: Some(claim.clone()), reason };
         if standing(deployment).await?.iter().any(is_ours) {
             holds.lock(deployment).await?;
@@ -119,7 +148,8 @@ impl Holds {
                 )));
             }
             let seq = insert(deployment, topics.as_deref(), &self.reason, self.claim.as_ref()).await?;
-            self.own.push(Hold { seq, topics, reason: self.reason.clone(), claim: None, position: None });
+            let reason = self.reason.clone();
+            self.own.push(Hold { seq, topics, reason, claim: None, position: None, has_lost_start: false });
         }
         for hold in self.own.iter_mut().filter(|hold| hold.position.is_none()) {
             hold.position = Some(await_answer(deployment, hold.seq).await?);
@@ -191,9 +221,19 @@ pub async fn standing(deployment: &Deployment) -> Result<Vec<Hold>> {
             reason: row.try_get("reason")?,
             claim: row.try_get::<_, Option<Json<Claim>>>("replay")?.map(|Json(claim)| claim),
             position: read_position(row)?,
+            has_lost_start: false,
         })
     };
-    deployment.sql.query(query, &[&deployment.name]).await?.iter().map(hold).collect()
+    let rows = deployment.sql.query(query, &[&deployment.name]).await?;
+    let mut holds = rows.iter().map(hold).collect::<Result<Vec<_>>>()?;
+    for hold in &mut holds {
+        if let Some((start, claim)) = hold.start().zip(hold.claim.as_ref())
+            && window::start(deployment).await?.is_none_or(|window| window > start.lsn)
+        {
+            (hold.reason, hold.has_lost_start) = (claim.reason_without(start, &deployment.config), true);
+        }
+    }
+    Ok(holds)
 }
 
 /// Gives up every hold, unless its replay is still running.

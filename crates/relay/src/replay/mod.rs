@@ -31,7 +31,7 @@ use self::hold::{Claim, Holds};
 use self::range::{Range, Start};
 use self::sender::Sender;
 use self::sent::{Sent, Withheld};
-use crate::{Deployment, Error, Item, Result, Scratch};
+use crate::{Deployment, Error, Item, Result, Scratch, window};
 
 /// How often in a row a replay tries again without getting any further.
 const RETRIES: u32 = 4;
@@ -128,7 +128,11 @@ impl Replay {
     pub async fn prepare(&mut self) -> Result<String> {
         let mut holds = self.claim_holds().await?;
         let is_new = holds.is_empty();
-        let taken = holds.take(&self.deployment, self.request.selection.targets()).await;
+        let take = async {
+            holds.take(&self.deployment, self.request.selection.targets()).await?;
+            self.ensure_start_is_kept().await
+        };
+        let taken = take.await;
         if taken.is_err() && is_new {
             holds.release(&self.deployment).await?;
         }
@@ -197,6 +201,24 @@ impl Replay {
             self.request.resume_after(cursor);
         }
         outcome.transpose().map(|finished| finished.is_some())
+    }
+
+    /// The caller is about to empty the topics, so the rewind must be certain to run. From now on the hold keeps
+    /// the window from moving, but it may have moved since the plan was made.
+    async fn ensure_start_is_kept(&self) -> Result<()> {
+        let (deployment, span) = (&self.deployment, &self.request.span);
+        if span.from_table {
+            return Ok(());
+        }
+        if deployment.ready_state().await?.next_publication.is_some() {
+            return Err(Error::Failed(
+                "the relay is about to move to its own publication, which starts the replay window afresh; \
+                 try again once `outboxd status` shows that it has moved"
+                    .into(),
+            ));
+        }
+        window::await_rest(deployment).await?;
+        Range::plan(deployment, span).await.map(drop)
     }
 
     async fn claim_holds(&self) -> Result<Holds> {

@@ -8,7 +8,7 @@ use outboxd_decoder::{Lsn, System};
 use serde::{Deserialize, Serialize};
 
 use super::events::{Events, Limits, Log, Rows};
-use super::{Bound, Span};
+use super::{Bound, Hold, Span};
 use crate::slot::SlotCopy;
 use crate::window::{self, ALL_ROWS, LogPoint, Reach, Window};
 use crate::{Deployment, Error, Outboxes, Result, setup};
@@ -102,7 +102,7 @@ impl Range {
             Kind::Log { pin, limits, .. } => {
                 let copy = pin.insert(SlotCopy::take(deployment, &deployment.replay_slot()).await?);
                 if self.is_open_ended {
-                    limits.from = copy.from.into();
+                    limits.from = limits.from.max(copy.from.into());
                     self.start = Start::at(limits.from);
                 }
             }
@@ -164,6 +164,8 @@ async fn plan_log(deployment: &Deployment, span: &Span) -> Result<(Start, Kind)>
         let asked = Start::of(from, &state, &history::list(&deployment.sql, &deployment.name).await?);
         if asked.lsn >= reach.from {
             start = asked;
+        } else if let Some(held) = held_start(deployment, from).await? {
+            start = held;
         } else if reach.complete {
             start.since = asked.since;
         } else {
@@ -189,6 +191,13 @@ async fn plan_log(deployment: &Deployment, span: &Span) -> Result<(Start, Kind)>
     }
     let limits = Limits { from: start.position(), since: start.since, end, until };
     Ok((start, Kind::Log { state: Box::new(state), limits, pin: None }))
+}
+
+/// The start that a standing hold found for this time. The checkpoint that gave it may have been thinned out since.
+async fn held_start(deployment: &Deployment, from: Bound) -> Result<Option<Start>> {
+    let Bound::Time(time) = from else { return Ok(None) };
+    let holds = super::standing(deployment).await?;
+    Ok(holds.iter().filter_map(Hold::start).find(|start| start.since == Some(time)))
 }
 
 fn too_early(reach: &Reach) -> Error {

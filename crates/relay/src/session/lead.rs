@@ -36,7 +36,9 @@ impl Session {
         let lot = parking::store::load(&deployment.sql, &deployment.name, start.parked).await?;
 
         let (for_feed, for_chores) = tokio::try_join!(deployment.duplicate(), deployment.duplicate())?;
-        let chores = housekeeping::prepare(for_chores, &state.slot, system.clone()).await;
+        let chores =
+            housekeeping::prepare(for_chores, &state.slot, system.clone(), relay.metrics.alarms.clone())
+                .await;
         let mut feed = Feed::new(
             stream,
             system.history,

@@ -136,6 +136,13 @@ pub async fn narrow(deployment: &Deployment) -> Result<NextPublication> {
     if state.publication == *name {
         return Err(Error::Failed(format!("the relay already reads its own publication, {name}")));
     }
+    if crate::replay::standing(deployment).await?.iter().any(|hold| hold.start().is_some()) {
+        return Err(Error::Failed(
+            "a replay holds topics and needs the replay window, which the move would start afresh; complete that \
+             replay first, as `outboxd status` says"
+                .into(),
+        ));
+    }
     let outboxes = Outboxes::resolve(&deployment.sql, &deployment.config).await?;
     if !exists(&deployment.sql, name).await? {
         create(&deployment.sql, name, &outboxes).await?;

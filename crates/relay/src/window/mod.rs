@@ -11,6 +11,8 @@
 mod rows;
 pub(crate) mod upkeep;
 
+use std::time::{Duration, Instant};
+
 use jiff::Timestamp;
 use outboxd_checkpoint::history::{self, Checkpoint};
 use outboxd_checkpoint::{State, read_lsn};
@@ -20,7 +22,9 @@ use serde::Serialize;
 use tokio_postgres::Client;
 
 use crate::slot::Slot;
-use crate::{Deployment, Result};
+use crate::{Deployment, Error, Result};
+
+const MOVE_PATIENCE: Duration = Duration::from_secs(30);
 
 /// How far back a replay from the log reaches.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize)]
@@ -99,17 +103,43 @@ pub(crate) fn is_off(deployment: &Deployment) -> bool {
     bounds.window.is_zero() || bounds.window_size == 0
 }
 
+/// Waits for a move of the window that has already begun.
+pub(crate) async fn await_rest(deployment: &Deployment) -> Result<()> {
+    let asked = Instant::now();
+    while let Ok(Slot { active_pid: Some(pid), .. }) = trailing_slot(deployment).await? {
+        if asked.elapsed() > MOVE_PATIENCE {
+            return Err(Error::Failed(format!(
+                "Postgres process {pid} has been moving the replay window for {MOVE_PATIENCE:?}; try again later"
+            )));
+        }
+        tokio::time::sleep(MOVE_PATIENCE / 300).await;
+    }
+    Ok(())
+}
+
+/// Where the window starts, if there is one.
+pub(crate) async fn start(deployment: &Deployment) -> Result<Option<Lsn>> {
+    Ok(trailing_slot(deployment).await?.ok().and_then(|slot| slot.confirmed))
+}
+
+/// The window's slot, with the window's start as its confirmed position.
+///
+/// The slot itself can stand earlier, because it is a copy of the relay's, which lags behind the stored position.
+/// After a switch of publication or a recovery that earlier log cannot be replayed, so those store a floor.
 pub(crate) async fn trailing_slot(deployment: &Deployment) -> Result<Result<Slot, Closed>> {
     let (sql, name) = (&deployment.sql, deployment.replay_slot());
+    // The JSON form also reads state that no relay has upgraded yet.
     let query = "SELECT EXISTS (SELECT FROM outboxd.pipeline WHERE slot = $1),
-        (SELECT count(*) FROM pg_replication_slots) >= current_setting('max_replication_slots')::int";
-    let row = sql.query_one(query, &[&name]).await?;
+        (SELECT count(*) FROM pg_replication_slots) >= current_setting('max_replication_slots')::int,
+        (SELECT (to_jsonb(p) ->> 'window_floor')::pg_lsn FROM outboxd.pipeline p WHERE name = $2) AS floor";
+    let row = sql.query_one(query, &[&name, &deployment.name]).await?;
     let (is_a_pipelines, none_free): (bool, bool) = (row.try_get(0)?, row.try_get(1)?);
+    let floor = read_lsn(&row, "floor")?.unwrap_or_default();
     Ok(match Slot::find(sql, &name).await? {
         Some(slot) if is_a_pipelines || !slot.usable_here => Err(Closed::NameTaken { slot: name }),
         _ if is_off(deployment) => Err(Closed::Off),
         Some(Slot { lost: Some(why), .. }) => Err(Closed::Lost { why }),
-        Some(slot) => Ok(slot),
+        Some(slot) => Ok(Slot { confirmed: slot.confirmed.map(|at| at.max(floor)), ..slot }),
         None if none_free => Err(Closed::NoFreeSlot),
         None => Err(Closed::NotMade),
     })

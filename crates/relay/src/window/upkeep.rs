@@ -1,4 +1,8 @@
 //! The leader's care of the trailing slot: make it, move it on, replace it when it is lost.
+//!
+//! The slot never moves past the start of a replay that holds topics, whatever the window's age and size, because
+//! those topics may have been emptied for it. Only `max_slot_wal_keep_size` bounds the log then, so an alarm is
+//! raised as soon as the window outgrows its size, which is at most half of that limit.
 
 use std::time::{Duration, Instant};
 
@@ -8,6 +12,8 @@ use outboxd_connect::quote_literal;
 use outboxd_decoder::Lsn;
 
 use super::{Closed, log_end, trailing_slot};
+use crate::alarms::{Alarms, Cause};
+use crate::replay::{self, Hold};
 use crate::slot::{self, Slot};
 use crate::{Deployment, Error, Result};
 
@@ -25,11 +31,18 @@ pub(crate) struct Upkeep {
     /// The least time between moves, so that they take no more than a share of a core.
     rest: Duration,
     has_seen_slot: bool,
+    alarms: Alarms,
 }
 
 impl Upkeep {
-    pub(crate) fn new(leading: &str) -> Self {
-        Self { leading: leading.to_owned(), last_moved: None, rest: Duration::ZERO, has_seen_slot: false }
+    pub(crate) fn new(leading: &str, alarms: Alarms) -> Self {
+        Self {
+            leading: leading.to_owned(),
+            last_moved: None,
+            rest: Duration::ZERO,
+            has_seen_slot: false,
+            alarms,
+        }
     }
 
     /// Makes the slot exist, or not, as configured. `None` if there is none to move on.
@@ -65,6 +78,8 @@ impl Upkeep {
     }
 
     pub(crate) async fn tend(&mut self, deployment: &Deployment) -> Result<()> {
+        let holds = replay::standing(deployment).await?;
+        self.alarms.set(Cause::ReplayWindow, "holds", danger_to(deployment, &holds).await?);
         let Some(trailing) = self.ensure_slot(deployment).await? else { return Ok(()) };
         let Some(leading) = Slot::find(&deployment.sql, &self.leading).await? else { return Ok(()) };
         if let Some((from, confirmed)) = trailing.confirmed.zip(leading.confirmed) {
@@ -82,7 +97,11 @@ impl Upkeep {
         let step = size / u64::from(STEPS_PER_WINDOW);
         let by_size =
             (end.since(from) > size && confirmed.since(from) > step).then(|| Lsn(end.0 - (size - step)));
-        if by_size.is_some_and(|to| to >= confirmed) {
+        let by_age = by_age(deployment).await?;
+        // Read last, so that a hold which comes later finds the slot already moving, and waits to see where it ends.
+        let held = earliest_start(&replay::standing(deployment).await?);
+        let by_size = by_size.filter(|_| held.is_none_or(|held| held > from));
+        if held.is_none() && by_size.is_some_and(|to| to >= confirmed) {
             tracing::debug!("the backlog alone fills the replay window, so it keeps nothing that was sent");
             // Moving the slot there would read the backlog again.
             return self.start_afresh(deployment).await;
@@ -94,8 +113,8 @@ impl Upkeep {
         if self.last_moved.is_some_and(|at| at.elapsed() < pause) {
             return Ok(());
         }
-        let (to, started) =
-            (by_size.max(by_age(deployment).await?).unwrap_or_default().min(confirmed), Instant::now());
+        let furthest = held.map_or(confirmed, |held| held.min(confirmed));
+        let (to, started) = (by_size.max(by_age).unwrap_or_default().min(furthest), Instant::now());
         // Also when it stays where it is, which keeps Postgres from taking the slot for abandoned.
         let mut moved = advance(deployment, to.max(from)).await;
         if moved.is_ok() && to > from {
@@ -103,7 +122,7 @@ impl Upkeep {
             moved = advance(deployment, to).await;
         }
         (self.last_moved, self.rest) = (Some(Instant::now()), LONGEST_REST.min(3 * started.elapsed()));
-        if moved.is_err() && to.since(from) > size {
+        if moved.is_err() && held.is_none() && to.since(from) > size {
             // Better no window than a full disk.
             slot::drop(&deployment.sql, &deployment.replay_slot()).await?;
         }
@@ -111,11 +130,43 @@ impl Upkeep {
     }
 }
 
+fn earliest_start(holds: &[Hold]) -> Option<Lsn> {
+    holds.iter().filter_map(Hold::start).map(|start| start.lsn).min()
+}
+
+/// The alarm for holds that keep more log than the window may, or whose log is gone.
+async fn danger_to(deployment: &Deployment, holds: &[Hold]) -> Result<Option<String>> {
+    if holds.iter().any(|hold| hold.has_lost_start) {
+        let lost = "the replay window has lost the start of a replay that holds topics; `outboxd status` says how to end it";
+        return Ok(Some(lost.to_owned()));
+    }
+    let Some(start) = earliest_start(holds) else { return Ok(None) };
+    let Ok(Slot { restart, .. }) = trailing_slot(deployment).await? else { return Ok(None) };
+    // Postgres measures from the oldest log that the slot needs, which a long transaction holds back.
+    let kept = log_end(&deployment.sql).await?.since(restart.unwrap_or(start));
+    if kept <= size_bound(deployment).await? {
+        return Ok(None);
+    }
+    let outcome = match keep_limit(deployment).await? {
+        Some(limit) => format!("At {} MiB (max_slot_wal_keep_size) Postgres removes that start", limit >> 20),
+        None => "max_slot_wal_keep_size is not set, so that can fill the disk".to_owned(),
+    };
+    Ok(Some(format!(
+        "the replay window has outgrown its size to keep {start}, the start of a replay that holds topics. {outcome}. \
+         Complete the replay with the command that `outboxd status` shows, or run `outboxd replay --release`"
+    )))
+}
+
 /// Stays clear of the size at which Postgres would invalidate the slot.
 async fn size_bound(deployment: &Deployment) -> Result<u64> {
+    let half_the_limit = keep_limit(deployment).await?.map_or(u64::MAX, |limit| limit / 2);
+    Ok(deployment.config.replay.window_size.min(half_the_limit))
+}
+
+/// `max_slot_wal_keep_size` in bytes, if it is set.
+async fn keep_limit(deployment: &Deployment) -> Result<Option<u64>> {
     let query = "SELECT setting::bigint << 20 FROM pg_settings WHERE name = 'max_slot_wal_keep_size'";
-    let limit: i64 = deployment.sql.query_one_scalar(query, &[]).await?;
-    Ok(deployment.config.replay.window_size.min(u64::try_from(limit / 2).unwrap_or(u64::MAX)))
+    Ok(deployment.sql.query_one_scalar::<i64, _>(query, &[]).await?.try_into().ok())
 }
 
 /// The position of the last checkpoint that is older than the window.
