@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use outboxd_router::{Content, HeadersFrom, Id, Mapping, Partitioner, Rewrite, Template};
+use outboxd_router::{Accepted, Content, HeadersFrom, Id, Mapping, Partitioner, Rewrite, Template};
 use toml::de::DeValue;
 
 use crate::{
@@ -151,23 +151,30 @@ fn headers_from(entry: &Entry<'_>) -> Result<HeadersFrom, Error> {
     })
 }
 
-fn filter(entry: &Entry<'_>) -> Result<BTreeMap<String, Vec<String>>, Error> {
+fn filter(entry: &Entry<'_>) -> Result<BTreeMap<String, Accepted>, Error> {
     if !entry.value.is_table() {
         return Err(
             entry.expected(r#"a table of columns and accepted values, such as { kind = ["a", "b"] }"#)
         );
     }
     each(entry, |column| {
-        let accepted = column.list(|value| match value.value.as_bool() {
-            Some(value) => Ok(if value { "t" } else { "f" }.into()),
-            None => value.scalar(),
-        })?;
-        if accepted.is_empty() {
-            Err(column.error("accepts no value, so no row would be sent"))
-        } else {
-            Ok(accepted)
+        let values = column.list(filter_value)?;
+        if values.is_empty() {
+            return Err(column.error("accepts no value, so no row would be sent"));
         }
+        let null = values.contains(&None);
+        Ok(Accepted { values: values.into_iter().flatten().collect(), null, ignores_case: false })
     })
+}
+
+/// `None` for NULL, which TOML has no word for.
+fn filter_value(entry: &Entry<'_>) -> Result<Option<String>, Error> {
+    match entry.value {
+        DeValue::Boolean(value) => Ok(Some(if *value { "t" } else { "f" }.into())),
+        DeValue::Table(_) if entry.section(&["null"])?.required("null")?.boolean()? => Ok(None),
+        DeValue::Table(_) => Err(entry.expected("a value, or { null = true } for NULL")),
+        _ => entry.scalar().map(Some),
+    }
 }
 
 fn rewrite(entry: &Entry<'_>) -> Result<Rewrite, Error> {

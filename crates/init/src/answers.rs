@@ -95,7 +95,11 @@ pub(crate) fn apply(answers: &Answers, section: &mut Section) {
             (Flag::Filter, _) => {
                 let (column, values) = answer.split_once('=').unwrap_or((answer, ""));
                 let values = values.split('|').filter(|value| !value.is_empty());
-                Value::table([(column.trim(), Value::list(values.map(Value::text)))])
+                let accepted = |value| match value {
+                    "NULL" => Value::table([("null", Value::bare(true))]),
+                    _ => Value::text(value),
+                };
+                Value::table([(column.trim(), Value::list(values.map(accepted)))])
             }
             (Flag::AfterPublish, set) if set.contains('=') => Value::table([("set", Value::text(set))]),
             _ => Value::text(answer),

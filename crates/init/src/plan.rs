@@ -8,7 +8,7 @@ use std::{
 
 use outboxd_config::{Config, Outbox, Source};
 use outboxd_connect::{Database, Sql};
-use outboxd_router::printable;
+use outboxd_router::{Mapping, printable};
 use regex::Regex;
 use secrecy::SecretString;
 
@@ -29,6 +29,8 @@ pub struct Plan {
     pub password: Option<SecretString>,
     /// The database has no outbox, and the draft is for the standard table.
     pub needs_table: bool,
+    /// What the user might overlook in the draft.
+    pub notes: Vec<String>,
     pub findings: Vec<Finding>,
     pub previews: Vec<Preview>,
     /// Variables that the draft refers to and the environment lacks.
@@ -49,8 +51,14 @@ pub fn password_file(config: &Path) -> PathBuf {
     config.with_added_extension("password")
 }
 
-/// `path` is where the file will be written.
-pub async fn plan(mut connector: Option<Connector>, answers: &Answers, path: &Path) -> Result<Plan, Error> {
+/// `path` is where the file will be written. `fit` refuses an outbox that the relay would refuse, and
+/// otherwise gives the mapping that the relay would use.
+pub async fn plan(
+    mut connector: Option<Connector>,
+    answers: &Answers,
+    path: &Path,
+    fit: impl AsyncFn(&Sql, &Outbox) -> Result<Mapping, String>,
+) -> Result<Plan, Error> {
     let (mut draft, secrets) =
         connector.as_ref().map(|it| (it.draft.clone(), it.secrets.clone())).unwrap_or_default();
     let password = servers(&mut draft, answers, path)?;
@@ -64,7 +72,7 @@ pub async fn plan(mut connector: Option<Connector>, answers: &Answers, path: &Pa
         Some(typed) => Some(survey::resolve(&sql, &typed).await?.ok_or(typed)),
         None => None,
     };
-    let (mut findings, mut needs_table) = (Vec::new(), false);
+    let (mut findings, mut notes, mut needs_table) = (Vec::new(), Vec::new(), false);
     let mut tables;
     if let Some(connector) = &mut connector {
         let surroundings = survey::surroundings(&sql, &connector.slot, &connector.publication).await?;
@@ -79,16 +87,26 @@ pub async fn plan(mut connector: Option<Connector>, answers: &Answers, path: &Pa
         (draft, tables) = (connector.draft.clone(), surroundings.tables);
     } else {
         tables = survey::tables(&sql).await?;
-        match choose(&tables, chosen)? {
+        let schema: Option<String> = sql.query_one("SELECT quote_ident(current_schema())", &[]).await?.get(0);
+        let schema = schema.unwrap_or("public".into());
+        match choose(&tables, chosen, &format!("{schema}.outbox"))? {
             Some(index) => {
                 survey::sample(&sql, &mut tables[index]).await?;
                 survey::read_statuses(&sql, &mut tables[index]).await?;
-                draft.outboxes.push(guess(&tables[index], &answers)?);
+                let section = guess(&tables[index], &answers)?;
+                if !section.has("key") && !answers.contains_key(&Flag::Key) {
+                    notes.push("No column looks like a key, so events are not kept in order; set `key` if they must be.".into());
+                }
+                draft.outboxes.push(section);
             }
             None => {
-                let schema: Option<String> =
-                    sql.query_one("SELECT quote_ident(current_schema())", &[]).await?.get(0);
-                draft.outboxes.push(standard(&schema.unwrap_or("public".into()), &answers));
+                let others = guess::possible_outboxes(&tables).join(", ");
+                if !others.is_empty() {
+                    notes.push(printable(&format!(
+                        "The new table stands beside {others}, whose rows are not relayed."
+                    )));
+                }
+                draft.outboxes.push(standard(&schema, &answers));
                 needs_table = true;
             }
         }
@@ -102,14 +120,18 @@ pub async fn plan(mut connector: Option<Connector>, answers: &Answers, path: &Pa
         if connector.is_some() {
             survey::sample(&sql, table).await?;
         }
-        previews.push(Preview::new(
-            table,
-            &outbox.mapping,
-            survey::count_pending(&sql, &table.name, outbox).await?,
-        )?);
+        let pending = survey::count_pending(&sql, &table.name, outbox).await?;
+        let mapping = fit(&sql, outbox).await.map_err(Error::Unfit)?;
+        previews.push(Preview::new(table, &mapping, pending)?);
+        if pending == Some(0) && !table.samples.is_empty() && !outbox.has_nothing_pending() {
+            notes.push(
+                "`pending` matches none of the table's rows. That is right only if all have been sent."
+                    .into(),
+            );
+        }
     }
     let unset = draft.variables().into_iter().filter(|name| env::var_os(name).is_none()).collect();
-    Ok(Plan { draft, config, sql, password, needs_table, findings, previews, unset })
+    Ok(Plan { draft, config, sql, password, needs_table, notes, findings, previews, unset })
 }
 
 /// A flag comes first, then the connector, then the environment. Gives a password taken out of the flag.
@@ -184,26 +206,43 @@ fn database(draft: &Draft, secrets: &Secrets) -> Result<Database, Error> {
     Ok(parse(&probe, secrets)?.postgres.database)
 }
 
-/// The outbox's place in `tables`, or `None` where the standard table is to be created.
+/// The outbox's place in `tables`, or `None` where the `standard` table is to be created.
 /// `chosen` is the table that `--table` names, or the name as typed if there is none.
-fn choose(tables: &[Table], chosen: Option<Result<String, String>>) -> Result<Option<usize>, Error> {
+fn choose(
+    tables: &[Table],
+    chosen: Option<Result<String, String>>,
+    standard: &str,
+) -> Result<Option<usize>, Error> {
     let position = |name: &str| tables.iter().position(|table| table.name == name);
+    let ask = |text, example| Err(Error::Unclear(vec![Flag::Table.ask(text, example)]));
+    let possible = guess::possible_outboxes(tables);
     match (chosen, guess::likely_outboxes(tables).as_slice()) {
-        (Some(Err(typed)), _) if typed == "outbox" || typed == "public.outbox" => Ok(None),
+        (Some(Err(typed)), _) if typed == standard => Ok(None),
+        // The bare name may be meant for a table in another schema, or for one with a capital letter.
+        (Some(Err(typed)), _) if typed == "outbox" && possible.is_empty() => Ok(None),
+        (Some(Err(typed)), _) if typed == "outbox" => Err(Error::Unfit(format!(
+            "{} To create a new one, pass --table {standard}",
+            no_such_table(&typed, tables)
+        ))),
         (Some(Ok(name) | Err(name)), _) => {
             position(&name).map(Some).ok_or_else(|| no_such_table(&name, tables))
         }
-        (None, []) => Ok(None),
+        (None, []) if possible.is_empty() => Ok(None),
+        (None, []) => {
+            let names = possible.join(", ");
+            ask(
+                format!("{names} may be an outbox: which table is meant ({standard} creates a new one)?"),
+                possible[0],
+            )
+        }
         (None, [only]) => Ok(position(only)),
-        (None, several) => Err(Error::Unclear(vec![
-            Flag::Table.ask(format!("which of {} is meant?", several.join(", ")), several[0]),
-        ])),
+        (None, several) => ask(format!("which of {} is meant?", several.join(", ")), several[0]),
     }
 }
 
 fn no_such_table(typed: &str, tables: &[Table]) -> Error {
     let bare = typed.rsplit('.').next().unwrap_or(typed).to_lowercase();
-    let mut near = guess::likely_outboxes(tables);
+    let mut near = guess::possible_outboxes(tables);
     near.extend(
         tables.iter().map(|table| table.name.as_str()).filter(|name| name.to_lowercase().contains(&bare)),
     );

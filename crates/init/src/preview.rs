@@ -14,6 +14,7 @@ pub struct Preview {
     table: String,
     /// How many rows meet `pending`.
     pending: Option<i64>,
+    has_rows: bool,
     records: Vec<String>,
 }
 
@@ -33,7 +34,12 @@ impl Preview {
                 Err(unroutable) => Some(format!("  would be parked: {}\n", printable(&unroutable.reason))),
             }
         });
-        Ok(Self { table: printable(&table.name), pending, records: records.take(RECORDS).collect() })
+        Ok(Self {
+            table: printable(&table.name),
+            pending,
+            has_rows: !table.samples.is_empty(),
+            records: records.take(RECORDS).collect(),
+        })
     }
 }
 
@@ -53,7 +59,13 @@ fn shown(bytes: Option<&[u8]>) -> String {
 
 impl fmt::Display for Preview {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        if self.records.is_empty() {
+        if self.records.is_empty() && self.has_rows {
+            writeln!(
+                f,
+                "`filter` leaves out every row of {} that was looked at; check its values.",
+                self.table
+            )?;
+        } else if self.records.is_empty() {
             writeln!(f, "{} has no rows to show as records.", self.table)?;
         } else {
             writeln!(f, "Rows of {} as records:\n\n{}", self.table, self.records.join("\n"))?;

@@ -22,7 +22,7 @@ const COLUMNS: &str = "
                FROM pg_partition_tree(c.oid) tree
                JOIN pg_class p ON p.oid = tree.relid JOIN pg_namespace pn ON pn.oid = p.relnamespace
                WHERE tree.level > 0 AND a.attnum = first.attnum) AS plain_names,
-           a.attname::text AS name, quote_ident(a.attname) AS sql,
+           a.attname::text AS name, quote_ident(a.attname) AS sql, a.attgenerated <> '' AS is_generated,
            t.oid AS type_oid, format_type(t.oid, NULL) AS type_name, t.typtype = 'e' AS is_enum,
            nullif(greatest(a.atttypmod, b.modifier), -1) AS modifier, NOT a.attnotnull AS nullable,
            EXISTS (SELECT FROM pg_constraint
@@ -34,8 +34,8 @@ const COLUMNS: &str = "
     FROM pg_class c
     JOIN pg_namespace n ON n.oid = c.relnamespace
     CROSS JOIN LATERAL (SELECT min(attnum) AS attnum FROM pg_attribute
-                        WHERE attrelid = c.oid AND attnum > 0 AND NOT attisdropped AND attgenerated = '') first
-    JOIN pg_attribute a ON a.attrelid = c.oid AND a.attnum > 0 AND NOT a.attisdropped AND a.attgenerated = ''
+                        WHERE attrelid = c.oid AND attnum > 0 AND NOT attisdropped) first
+    JOIN pg_attribute a ON a.attrelid = c.oid AND a.attnum > 0 AND NOT a.attisdropped
     JOIN base b ON b.oid = a.atttypid
     JOIN pg_type t ON t.oid = b.base
     WHERE c.relkind IN ('r', 'p') AND NOT c.relispartition
@@ -60,18 +60,16 @@ pub(crate) async fn tables(client: &Client) -> Result<Vec<Table>, Error> {
             is_enum: row.get("is_enum"),
             default: row.get("default"),
             declared,
-            present: Vec::new(),
+            ..Column::default()
         };
         let name = row.get("table");
-        match tables.last_mut().filter(|table| table.name == name) {
-            Some(table) => table.columns.push(column),
-            None => tables.push(Table {
-                name,
-                plain_names: row.get("plain_names"),
-                columns: vec![column],
-                samples: Vec::new(),
-            }),
-        }
+        let mut table = tables.pop_if(|table| table.name == name).unwrap_or_else(|| Table {
+            name,
+            plain_names: row.get("plain_names"),
+            ..Table::default()
+        });
+        if row.get("is_generated") { &mut table.generated } else { &mut table.columns }.push(column);
+        tables.push(table);
     }
     Ok(tables)
 }
@@ -119,8 +117,9 @@ pub(crate) async fn read_statuses(client: &Client, table: &mut Table) -> Result<
             "SELECT DISTINCT left({}::text, 80) FROM {} ORDER BY 1 LIMIT {STATUSES}",
             column.sql, table.name
         );
-        let values = rows(client, &sql).await?.into_iter().flatten();
-        column.present = values.map(|value| value.unwrap_or("NULL".into())).collect();
+        let values = rows(client, &sql).await?.concat();
+        column.holds_null = values.contains(&None);
+        column.present = values.into_iter().flatten().collect();
     }
     Ok(())
 }

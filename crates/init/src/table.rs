@@ -14,6 +14,8 @@ pub struct Table {
     pub plain_names: Vec<String>,
     /// Without generated columns, which the WAL does not carry.
     pub columns: Vec<Column>,
+    /// The generated columns.
+    pub generated: Vec<Column>,
     /// A few rows in text form. Empty only if the table is.
     pub samples: Vec<Vec<Option<String>>>,
 }
@@ -37,6 +39,8 @@ pub struct Column {
     pub declared: Vec<String>,
     /// The distinct values in the table. Read only for a column that may be a status.
     pub present: Vec<String>,
+    /// Whether some row holds NULL. Read together with `present`.
+    pub holds_null: bool,
 }
 
 impl Table {

@@ -26,6 +26,7 @@ producer.sasl.jaas.config=org.apache.kafka.common.security.scram.ScramLoginModul
 
 fn database(plugin: Option<&str>) -> Surroundings {
     let table = |name: &str, columns: &[&str]| Table {
+        generated: Vec::new(),
         name: name.into(),
         plain_names: vec![name.into()],
         columns: columns

@@ -9,6 +9,9 @@ use crate::{
     time,
 };
 
+/// The type of a column that refers to a large object, also beneath the domain `lo`.
+const OID: u32 = 26;
+
 /// Compiles the templates of one setting.
 #[derive(Clone, Copy)]
 pub(crate) struct Compiler<'c> {
@@ -162,6 +165,15 @@ impl Compiler<'_> {
     fn field(self, field: &Field) -> Result<Typed, MappingError> {
         let subject = format!("column {:?}", field.column);
         let mut value = match self.index(&field.column) {
+            Ok(index) if self.would_send_large_object_number(index, field) => {
+                return Err(self.invalid(format!(
+                    "uses {subject}, which is of type oid: it holds the number of a large object, whose content \
+                     is not in the log. Have the application store the content itself (in JPA, remove @Lob), and \
+                     change the column with ALTER COLUMN ... TYPE bytea USING lo_get(...). If the pipeline has \
+                     already run, then start it afresh with `outboxd teardown --force`. To send the number, add \
+                     the filter |text"
+                )));
+            }
             Ok(index) => Typed {
                 expression: Expression::Column(index),
                 kind: Kind::of(self.columns[index].type_oid),
@@ -188,6 +200,12 @@ impl Compiler<'_> {
             value = value.then(Step::Unquote, Kind::Text);
         }
         field.filters.iter().try_fold(value, |value, filter| self.filter(value, filter))
+    }
+
+    fn would_send_large_object_number(self, index: usize, field: &Field) -> bool {
+        self.columns[index].type_oid == OID
+            && matches!(self.setting, "value" | "key" | "headers")
+            && !field.filters.contains(&Filter::Text)
     }
 
     /// A missing column has no type to check, so it is NULL or its default whatever the other filters say.

@@ -12,6 +12,7 @@ mod compile;
 mod debezium;
 mod encoding;
 mod expression;
+mod filter;
 mod headers;
 mod json;
 mod kind;
@@ -27,6 +28,7 @@ mod topic;
 mod trace;
 
 pub use expression::Scratch;
+pub use filter::Accepted;
 pub use kind::Kind;
 pub use mapping::{Content, HeadersFrom, Id, Mapping, MappingError};
 pub use partitioner::Partitioner;

@@ -2,13 +2,13 @@
 
 use std::collections::BTreeMap;
 
-use crate::{Partitioner, Rewrite, Template};
+use crate::{Accepted, Partitioner, Rewrite, Template};
 
 /// The rules for one outbox. [`Mapping::compile`] binds them to a table's columns.
 #[derive(Debug, Clone)]
 pub struct Mapping {
-    /// Column to accepted values, in Postgres's text form. A row must pass every entry, and NULL passes none.
-    pub filter: BTreeMap<String, Vec<String>>,
+    /// What each of these columns must hold for a row to be sent.
+    pub filter: BTreeMap<String, Accepted>,
     pub id: Id,
     pub topic: Template,
     pub topic_rewrite: Option<Rewrite>,

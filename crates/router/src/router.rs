@@ -1,7 +1,8 @@
 //! A mapping bound to one table shape.
 
 use crate::{
-    Column, Headers, Kind, Mapping, MappingError, Partitioner, Record, Scratch, Template, Unroutable,
+    Accepted, Column, Headers, Kind, Mapping, MappingError, Partitioner, Record, Scratch, Template,
+    Unroutable,
     compile::Compiler,
     expression::{Expression, Piece},
     headers::{self, HeaderRules, Pieces},
@@ -13,7 +14,8 @@ use crate::{
 #[derive(Debug, Clone)]
 pub struct Router {
     width: usize,
-    filter: Vec<(usize, Vec<String>)>,
+    /// A column's index and type, and what it must hold.
+    filter: Vec<(usize, u32, Accepted)>,
     id: Expression,
     topic: TopicRule,
     key: Expression,
@@ -40,13 +42,7 @@ impl Mapping {
         };
         let filter = self.filter.iter().map(|(name, accepted)| {
             let index = setting("filter").index(name)?;
-            let boolean = Kind::of(columns[index].type_oid) == Kind::Boolean;
-            if boolean && accepted.iter().any(|value| value != "t" && value != "f") {
-                return Err(
-                    setting("filter").invalid(format!("needs true or false, without quotes, for {name:?}"))
-                );
-            }
-            Ok((index, accepted.clone()))
+            Ok((index, columns[index].type_oid, accepted.clone()))
         });
         let tombstone = self.tombstone_if_empty.as_ref().map(|it| setting("tombstone_if_empty").template(it));
         let is_number = |kind| matches!(kind, Kind::Integer | Kind::Numeric | Kind::Text);
@@ -89,10 +85,7 @@ impl Router {
             let reason = format!("the row has {} columns where {} were described", row.len(), self.width);
             return Err(Unroutable { reason, id: None, topic: None, key: None });
         }
-        let passes = |(index, accepted): &(usize, Vec<String>)| {
-            accepted.iter().any(|value| row[*index] == Some(value.as_bytes()))
-        };
-        if !self.filter.iter().all(passes) {
+        if !self.filter.iter().all(|(index, type_oid, accepted)| accepted.matches(*type_oid, row[*index])) {
             return Ok(None);
         }
         scratch.reset();

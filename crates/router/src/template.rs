@@ -125,6 +125,14 @@ impl Template {
         self.fields().map(|field| field.column.as_str())
     }
 
+    /// The column, if the template gives it whole and unchanged.
+    pub fn lone_column(&self) -> Option<&str> {
+        match self.parts.as_slice() {
+            [Part::Field(field)] if field.path.is_empty() && field.filters.is_empty() => Some(&field.column),
+            _ => None,
+        }
+    }
+
     pub fn as_str(&self) -> &str {
         &self.text
     }

@@ -29,7 +29,12 @@ pub(crate) fn may_be_status(column: &Column) -> bool {
     is_status(column) || (is_flag(column) && column.kind() != Kind::Boolean)
 }
 
-fn is_status(column: &Column) -> bool {
+/// Whether the column says by its name that a row has been sent.
+pub(super) fn marks_sending(column: &Column) -> bool {
+    is_sent_time(column) || is_flag(column)
+}
+
+pub(super) fn is_status(column: &Column) -> bool {
     let word = column.word();
     let named = word == "statusname" || word.ends_with("status") || word == "state";
     named && matches!(column.kind(), Kind::Text | Kind::Integer | Kind::Boolean)
@@ -65,24 +70,36 @@ fn read(column: &Column) -> Reading {
         Kind::Integer
             if is_flag(column) && column.present.iter().all(|value| value == "0" || value == "1") =>
         {
-            plain(format!("{name} = 0"), "1")
+            let pending = (!column.holds_null).then(|| format!("{name} = 0"));
+            Reading { pending, set: Some(format!("{name} = 1")) }
         }
         Kind::Text => read_status(column),
         _ => Reading { pending: None, set: None },
     }
 }
 
-fn read_status(column: &Column) -> Reading {
-    let default = column.constant_default();
-    let mut known: Vec<&String> = column.present.iter().chain(&column.declared).chain(&default).collect();
+fn among(words: &[&str], value: &str) -> bool {
+    words.contains(&value.trim_end().to_lowercase().as_str())
+}
+
+/// The values that the table holds, or that its definition names.
+fn known_values(column: &Column) -> Vec<String> {
+    let mut known = [column.present.as_slice(), &column.declared].concat();
+    known.extend(column.constant_default());
     known.sort();
     known.dedup();
-    let among = |words: &[&str], value: &str| words.contains(&value.trim_end().to_lowercase().as_str());
+    known
+}
+
+fn read_status(column: &Column) -> Reading {
+    let known = known_values(column);
     let meaning =
         |words| known.iter().filter(|it| among(words, it)).map(|it| quote_literal(it)).collect::<Vec<_>>();
     let (pending, sent) = (meaning(PENDING), meaning(SENT));
     // With two words for sent, such as PUBLISHED and COMPLETED, one of them means something else.
-    let clear = sent.len() <= 1 && column.present.iter().all(|it| among(PENDING, it) || among(SENT, it));
+    let clear = sent.len() <= 1
+        && !column.holds_null
+        && column.present.iter().all(|it| among(PENDING, it) || among(SENT, it));
     let name = &column.sql;
     Reading {
         pending: match (pending.as_slice(), sent.as_slice()) {
@@ -94,6 +111,40 @@ fn read_status(column: &Column) -> Reading {
         },
         set: <[_; 1]>::try_from(sent).ok().map(|[sent]| format!("{name} = {sent}")),
     }
+}
+
+/// A condition to show in a question. People copy examples, so it is made from the values that rows hold.
+fn pending_example(column: &Column) -> String {
+    let (name, default) = (&column.sql, column.constant_default());
+    let held = if column.present.is_empty() { known_values(column) } else { column.present.clone() };
+    let likeliest = held.iter().find(|value| among(PENDING, value));
+    let likeliest = likeliest.or(held.iter().find(|value| Some(*value) == default.as_ref()));
+    match likeliest {
+        None if column.holds_null => format!("{name} IS NULL"),
+        _ => match likeliest.or(held.iter().find(|value| !among(SENT, value))).or(held.first()) {
+            Some(value) => format!("{name} = {}", constant(column, value)),
+            None => "true".into(),
+        },
+    }
+}
+
+/// An assignment to show in a question, with a value that the column already knows if one fits.
+fn set_example(column: &Column) -> String {
+    let known = known_values(column);
+    let is_upper_case = !known.is_empty() && known.iter().all(|value| *value == value.to_uppercase());
+    let value = match column.kind() {
+        Kind::Boolean => "true",
+        Kind::Integer => "2",
+        _ => known
+            .iter()
+            .find(|value| among(SENT, value))
+            .map_or(if is_upper_case { "SENT" } else { "sent" }, |it| it),
+    };
+    format!("{} = {}", column.sql, constant(column, value))
+}
+
+fn constant(column: &Column, value: &str) -> String {
+    if column.kind() == Kind::Text { quote_literal(value) } else { value.into() }
 }
 
 impl Guess<'_> {
@@ -113,10 +164,10 @@ impl Guess<'_> {
         };
         let evidence = markers.iter().map(|column| match column.present.as_slice() {
             [] => column.sql.clone(),
+            values if column.holds_null => format!("{} (holding {} and NULL)", column.sql, values.join(", ")),
             values => format!("{} (holding {})", column.sql, values.join(", ")),
         });
         let evidence = evidence.collect::<Vec<_>>().join(" and ");
-        let example = |text, number| if first.kind() == Kind::Text { text } else { number };
 
         match all(|reading| reading.pending.clone()) {
             Some(mut conditions) => {
@@ -126,20 +177,26 @@ impl Guess<'_> {
                 self.pending(conditions.join(" AND "));
             }
             None => {
-                let fallback = format!("{} = {}", first.sql, example("'pending'", "0"));
                 let text =
                     format!("the meaning of {evidence} is not clear: which rows are still to be sent?");
-                self.ask(Flag::Pending, text, readings[0].pending.clone().unwrap_or(fallback));
+                self.ask(
+                    Flag::Pending,
+                    text,
+                    readings[0].pending.clone().unwrap_or_else(|| pending_example(first)),
+                );
             }
         }
         match all(|reading| reading.set.clone()) {
             Some(assignments) => self.mark(assignments.join(", ")),
             None => {
-                let fallback = format!("{} = {}", first.sql, example("'sent'", "2"));
                 let text = format!(
                     "{evidence} does not show how a sent row is marked: what is set (or keep, or delete)?"
                 );
-                self.ask(Flag::AfterPublish, text, readings[0].set.clone().unwrap_or(fallback));
+                self.ask(
+                    Flag::AfterPublish,
+                    text,
+                    readings[0].set.clone().unwrap_or_else(|| set_example(first)),
+                );
             }
         }
     }

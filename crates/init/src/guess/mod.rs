@@ -3,30 +3,33 @@
 //! Guesses by name come first, then what is known of particular libraries, then the user's answers. What is
 //! left unclear becomes a question.
 
+mod candidates;
 mod libraries;
 mod marker;
+mod payload;
 
+pub(crate) use candidates::{likely_outboxes, possible_outboxes};
 pub(crate) use marker::may_be_status;
 use outboxd_router::{Kind, is_legal_topic};
 
 use crate::{Answers, Column, Error, Flag, Question, Section, Table, Value, answers};
 
+const UUID: u32 = 2950;
+
 const IDS: &[&str] = &["id", "eventid", "messageid", "uuid"];
 const TOPICS: &[&str] = &["topic", "kafkatopic", "topicname", "destinationtopic", "destination"];
 const TYPES: &[&str] = &["eventtype", "messagetype", "eventname", "recordtype", "type"];
-const KEYS: &[&str] =
-    &["key", "kafkakey", "partitionkey", "messagekey", "recordkey", "eventkey", "aggregateid", "entityid"];
-const VALUES: &[&str] = &[
-    "payload",
-    "value",
-    "kafkavalue",
-    "body",
-    "content",
-    "serializedevent",
-    "contentjson",
-    "eventdata",
-    "data",
-    "message",
+const KEYS: &[&str] = &[
+    "key",
+    "kafkakey",
+    "partitionkey",
+    "messagekey",
+    "recordkey",
+    "eventkey",
+    "orderingkey",
+    "aggregatekey",
+    "aggregateid",
+    "entityid",
 ];
 const HEADERS: &[&str] = &["headers", "kafkaheaders", "messageheaders", "metadata", "context"];
 const CREATED: &[&str] = &[
@@ -53,6 +56,14 @@ const DELAYS: &[&str] = &[
     "publishat",
     "notbefore",
     "processafter",
+    "sendafter",
+    "deliverafter",
+    "publishafter",
+    "availableon",
+    "visibleat",
+    "dueat",
+    "runat",
+    "delayuntil",
 ];
 
 /// A section in the making, and the questions that it still raises.
@@ -80,24 +91,6 @@ impl Guess<'_> {
     }
 }
 
-/// The names of the tables that look like an outbox.
-pub(crate) fn likely_outboxes(tables: &[Table]) -> Vec<&str> {
-    let named = |name: String| {
-        name.contains("outbox")
-            || [".event_publication", "eventuate.message", "cap.published"]
-                .iter()
-                .any(|it| name.ends_with(it))
-    };
-    // Libraries keep locks and cursors in tables of similar names.
-    let has_content = |table: &&Table| table.find(VALUES).is_some() || table.name.ends_with(".outbox");
-    tables
-        .iter()
-        .filter(|table| named(table.name.to_lowercase()))
-        .filter(has_content)
-        .map(|it| it.name.as_str())
-        .collect()
-}
-
 /// The section for `table`, or every question that `answers` leaves open.
 pub fn guess(table: &Table, answers: &Answers) -> Result<Section, Error> {
     if table.has_all(&["invocation", "nextattempttime"]) {
@@ -107,11 +100,13 @@ pub fn guess(table: &Table, answers: &Answers) -> Result<Section, Error> {
     guess.set("table", Value::text(&table.name), "");
     guess.id();
     guess.topic();
-    guess.key_and_value();
+    guess.key();
+    guess.value();
     guess.headers();
     guess.order();
     guess.delay();
     guess.marker();
+    guess.generated();
     guess.library();
     let Guess { mut section, mut questions, .. } = guess;
     questions.retain(|question| !answers.contains_key(&question.flag));
@@ -131,7 +126,15 @@ impl Guess<'_> {
         let table = self.table;
         let keys: Vec<_> =
             table.columns.iter().filter(|it| it.in_primary_key).map(|it| it.placeholder("")).collect();
-        if let Some(column) = table.find(IDS) {
+        // Under a key such as (tenant, id), two events can share a counter's value. A time is in a key
+        // only because the table is partitioned by it.
+        let is_scope = |column: &&Column| {
+            column.in_primary_key && !matches!(column.kind(), Kind::Timestamp | Kind::Date)
+        };
+        let may_repeat = |id: &Column| {
+            id.in_primary_key && id.type_oid != UUID && table.columns.iter().filter(is_scope).count() > 1
+        };
+        if let Some(column) = table.find(IDS).filter(|id| !may_repeat(id)) {
             self.template(
                 "id",
                 column.placeholder(""),
@@ -141,9 +144,11 @@ impl Guess<'_> {
             self.template("id", keys.join(":"), "the primary key, sent as header `id`");
         } else {
             // Only columns that are known not to change after the insert.
-            let stable =
-                [TOPICS, TYPES, KEYS, VALUES, CREATED, &["aggregatetype", "aggregateversion"]].concat();
-            let columns = table.columns.iter().filter(|column| stable.contains(&column.word().as_str()));
+            let stable = [TOPICS, TYPES, KEYS, CREATED, &["aggregatetype", "aggregateversion"]].concat();
+            let payloads = payload::candidates(table);
+            let columns = table.columns.iter().filter(|column| {
+                stable.contains(&column.word().as_str()) || payloads.iter().any(|it| it.name == column.name)
+            });
             let names = Value::list(columns.map(|column| Value::text(&column.name)));
             self.set("id", names, "the table has no id, so header `id` is a digest of these");
             if table.find(CREATED).or(table.find(&["aggregateversion"])).is_none() {
@@ -174,24 +179,67 @@ impl Guess<'_> {
         }
     }
 
-    fn key_and_value(&mut self) {
-        match self.table.find(KEYS) {
-            Some(column) => {
-                self.template("key", column.placeholder(""), "guessed: events that share it stay in order")
-            }
-            None => self.section.suggest(
-                "key",
-                Value::text("{column}"),
-                "none found: without one, order is not kept",
-            ),
-        }
+    fn key(&mut self) {
+        let table = self.table;
         let partitioner = Value::text("murmur2");
         self.section.suggest("partitioner", partitioner, "as Java; librdkafka is crc32, Sarama is fnv1a");
-        match self.table.find(VALUES) {
-            Some(column) => self.template("value", column.placeholder(""), "sent untouched"),
-            None => {
+        let Some(column) = table.find(KEYS) else {
+            let comment = "none found: without one, order is not kept";
+            return self.section.suggest("key", Value::text("{column}"), comment);
+        };
+        let is_filled = |column: &&Column| table.sampled(column).next().is_some();
+        if table.samples.is_empty() || is_filled(&column) {
+            return self.template(
+                "key",
+                column.placeholder(""),
+                "guessed: events that share it stay in order",
+            );
+        }
+        let other = KEYS.iter().filter_map(|name| table.find(&[name])).find(is_filled);
+        let text = format!(
+            "{} is NULL in the rows looked at, and events with a null key are not kept in order: what is the key (or none)?",
+            column.sql
+        );
+        self.ask(Flag::Key, text, other.unwrap_or(column).placeholder(""));
+    }
+
+    fn value(&mut self) {
+        match payload::candidates(self.table).as_slice() {
+            [only] => self.template("value", only.placeholder(""), "sent untouched"),
+            [] => {
                 self.ask(Flag::Value, format!("which of {} is the payload?", self.column_list()), "{column}")
             }
+            several => {
+                let names = several.iter().map(|column| column.name.as_str()).collect::<Vec<_>>().join(", ");
+                self.ask(
+                    Flag::Value,
+                    format!("which of {names} is the payload?"),
+                    several[0].placeholder(""),
+                );
+            }
+        }
+    }
+
+    /// Asks wherever a generated column would have been the choice, since the next best is probably wrong.
+    fn generated(&mut self) {
+        let table = self.table;
+        let topics = [TOPICS, TYPES].concat();
+        for (flag, names) in
+            [(Flag::Topic, topics.as_slice()), (Flag::Key, KEYS), (Flag::Value, payload::NAMES)]
+        {
+            let mut better = names.iter().take_while(|name| table.find(&[name]).is_none());
+            let Some(column) = better.find_map(|name| table.generated.iter().find(|it| it.word() == *name))
+            else {
+                continue;
+            };
+            let text = format!(
+                "{} looks like the {}, but it is generated from {}, and the log does not carry it: which template \
+                 gives the same from the other columns?",
+                column.sql,
+                flag.key(),
+                column.default.as_deref().unwrap_or("other columns"),
+            );
+            self.ask(flag, text, "{payload.member}");
         }
     }
 

@@ -8,8 +8,11 @@ use std::sync::Arc;
 use anyhow::Context;
 use clap::builder::NonEmptyStringValueParser;
 use outboxd_config::read_text;
+use outboxd_connect::Sql;
 use outboxd_init::{Answers, Connector, Flag, Plan, Question, STANDARD_TABLE};
-use outboxd_relay::{Deployment, Error, setup};
+use outboxd_relay::setup::{self, checks};
+use outboxd_relay::{Deployment, Error, Outbox};
+use outboxd_router::Mapping;
 use secrecy::ExposeSecret;
 
 use super::{ConfigFile, Output};
@@ -59,7 +62,7 @@ struct Guesses {
     /// The event's identity
     #[arg(long, value_name = "TEMPLATE")]
     id: Option<String>,
-    /// Send only these rows, or none for no filter
+    /// Send only these rows, or none for no filter. The value NULL stands for NULL
     #[arg(long, value_name = "COLUMN=A|B")]
     filter: Option<String>,
     /// How the old producer placed keys: murmur2 (Java), crc32 (librdkafka) or fnv1a (Sarama)
@@ -130,6 +133,7 @@ pub(super) async fn execute(file: &ConfigFile, args: Args) -> anyhow::Result<Exi
         "file": path.display().to_string(),
         "created_table": plan.needs_table,
         "settings": plan.findings,
+        "notes": plan.notes,
         "unset_variables": plan.unset,
     });
     args.output.print(&json, report(&plan, file))?;
@@ -148,7 +152,7 @@ async fn plan(args: &Args, path: &Path) -> anyhow::Result<Plan> {
     loop {
         let attempt = async {
             let connector = connector.as_deref().map(|text| Connector::parse(text, worker.as_deref()));
-            outboxd_init::plan(connector.transpose()?, &answers, path).await
+            outboxd_init::plan(connector.transpose()?, &answers, path, fit).await
         };
         match attempt.await {
             Ok(plan) => return Ok(plan),
@@ -160,6 +164,17 @@ async fn plan(args: &Args, path: &Path) -> anyhow::Result<Plan> {
             Err(error) => return Err(usage(error)),
         }
     }
+}
+
+/// Refuses what a first start would, short of the rights that a DBA may still have to grant.
+async fn fit(sql: &Sql, config: &outboxd_config::Outbox) -> Result<Mapping, String> {
+    let fitted = async {
+        let outbox = Outbox::resolve(sql, config).await?;
+        checks::ensure_pending_ignores_clock(sql, &outbox).await?;
+        checks::ensure_payload_is_inline(sql, &outbox).await?;
+        Ok(outbox.config.mapping)
+    };
+    fitted.await.map_err(|error: Error| error.to_string())
 }
 
 fn ask(question: &Question) -> anyhow::Result<String> {
@@ -200,6 +215,7 @@ fn report(plan: &Plan, file: &ConfigFile) -> String {
     lines.extend(plan.needs_table.then(|| "Created table outbox.".to_owned()));
     lines.push(format!("Wrote {}:\n\n{}", file.path.display(), plan.draft));
     lines.extend(plan.previews.iter().map(ToString::to_string));
+    lines.extend(plan.notes.iter().cloned());
     if !plan.unset.is_empty() {
         lines.push(format!("Set these environment variables: {}.", plan.unset.join(", ")));
     }

@@ -17,6 +17,14 @@ pub async fn advice(deployment: &Deployment) -> Result<Vec<Finding>> {
              keep such payloads in a bytea column, or move to a UTF8 database",
         );
     }
+    for (column, accepted) in deployment.config.outboxes.iter().flat_map(|outbox| &outbox.mapping.filter) {
+        if accepted.values.iter().any(|value| value.eq_ignore_ascii_case("null")) {
+            let message = format!(
+                "`filter` accepts the word NULL in column {column:?}; for NULL itself, write {{ null = true }}"
+            );
+            findings.advise("outbox", message);
+        }
+    }
     let lacking = "SELECT format('GRANT TEMPORARY ON DATABASE %I TO %I', current_database(), current_user)
         WHERE NOT has_database_privilege(current_database(), 'TEMPORARY')";
     if let Some(grant) = deployment.sql.query_opt_scalar::<String, _>(lacking, &[]).await? {

@@ -1,5 +1,6 @@
 //! The configured outboxes, joined with their tables.
 
+mod filter;
 mod rows;
 
 use std::sync::{Arc, Mutex, PoisonError};
@@ -51,13 +52,11 @@ impl Outbox {
             Some(table) => moves::moves_rows(sql, table, config).await?,
             None => false,
         };
-        let outbox = Self {
-            name: name.into(),
-            config: config.clone(),
-            table,
-            marking_moves_rows,
-            shapes: Mutex::default(),
-        };
+        let mut config = config.clone();
+        if let Some(table) = &table {
+            filter::fit(sql, table, &mut config.mapping).await?;
+        }
+        let outbox = Self { name: name.into(), config, table, marking_moves_rows, shapes: Mutex::default() };
         outbox.current_shape()?;
         Ok(outbox)
     }

@@ -1,10 +1,10 @@
 //! Reads an outbox's rows from its table.
 
 use futures_util::{Stream, TryStreamExt, future};
-use outboxd_connect::{Sql, quote_ident, quote_literal};
+use outboxd_connect::{Sql, quote_ident};
 use tokio_postgres::{Client, SimpleQueryMessage, SimpleQueryRow};
 
-use super::Outbox;
+use super::{Outbox, filter};
 use crate::{Error, Result};
 
 impl Outbox {
@@ -19,13 +19,8 @@ impl Outbox {
         {
             conditions.extend(sql.query_scalar::<String, _>(row_filter, &[&publication, &table.oid]).await?);
         }
-        for (column, values) in &self.config.mapping.filter {
-            let values: Vec<_> = values.iter().map(|value| quote_literal(value)).collect();
-            let column = quote_ident(column);
-            conditions.push(format!(
-                "{column} IS NOT NULL AND concat({column}) = ANY (ARRAY[{}]::text[])",
-                values.join(", ")
-            ));
+        for (column, accepted) in &self.config.mapping.filter {
+            conditions.push(filter::condition(self.table.as_ref(), column, accepted));
         }
         Ok(conditions.iter().map(|condition| format!("({condition})")).collect::<Vec<_>>().join(" AND "))
     }

@@ -4,6 +4,8 @@ use outboxd_checkpoint::migrations;
 use outboxd_router::{Content, Template};
 use tokio_postgres::Client;
 
+pub use super::clock::ensure_pending_ignores_clock;
+pub use super::large_objects::ensure_payload_is_inline;
 use super::{pending, planned_publication, planned_slot, publication};
 use crate::outbox::reading_error;
 use crate::slot::Slot;
@@ -23,7 +25,9 @@ pub async fn ensure_logical(sql: &Client) -> Result<()> {
 /// Whether a new pipeline's outbox is as it was meant to be, and can work.
 pub(crate) async fn ensure_fit(sql: &Client, outbox: &Outbox) -> Result<()> {
     ensure_columns_are_in_braces(outbox)?;
-    ensure_statements_work(sql, outbox).await
+    ensure_statements_work(sql, outbox).await?;
+    ensure_pending_ignores_clock(sql, outbox).await?;
+    ensure_payload_is_inline(sql, outbox).await
 }
 
 /// `value = "payload"` is a valid template, and would send that word in place of every event.
@@ -56,8 +60,9 @@ async fn ensure_statements_work(sql: &Client, outbox: &Outbox) -> Result<()> {
     crate::pruning::ensure_possible(sql, outbox).await
 }
 
-/// Either guess about existing rows would resend history or drop events.
+/// For a table that is new to the pipeline. Either guess about existing rows would resend history or drop events.
 pub async fn ensure_pending_is_known(sql: &Client, outbox: &Outbox) -> Result<()> {
+    ensure_pending_ignores_clock(sql, outbox).await?;
     if outbox.config.pending.is_some() || !has_rows(sql, outbox).await? {
         return Ok(());
     }

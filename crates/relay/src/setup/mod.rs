@@ -4,6 +4,8 @@
 //! that. So after a crash at any step, the next start can go through them again.
 
 pub mod checks;
+pub(crate) mod clock;
+mod large_objects;
 pub(crate) mod privileges;
 pub mod publication;
 mod script;
