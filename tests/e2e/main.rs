@@ -40,5 +40,6 @@ mod status;
 mod tail;
 mod teardown;
 mod traces;
+mod unreadable;
 mod waits;
 mod wire;

@@ -12,7 +12,7 @@ use tokio::io::AsyncWriteExt;
 
 use crate::feedback::SENDER_TIMEOUT;
 use crate::frames::Frames;
-use crate::{Error, History, Lsn, Malformed, Stream};
+use crate::{Error, History, Lsn, Stream};
 
 const COPY_BOTH_RESPONSE: u8 = b'W';
 const SYNTAX_ERROR: &str = "42601";
@@ -71,7 +71,7 @@ impl Connection {
         };
         let system = System {
             id: field(&row, 0)?,
-            history: History::parse(timeline, &file)?,
+            history: History::parse(timeline, &file).map_err(|malformed| Error::garbled(malformed.0))?,
             flushed: field(&row, 2)?,
         };
         Ok(Self { wire, frames, system })
@@ -158,8 +158,8 @@ async fn query(wire: &mut Wire, frames: &mut Frames, command: &str) -> Result<Ro
     }
 }
 
-fn field<T: FromStr>(row: &Row, index: usize) -> Result<T, Malformed> {
+fn field<T: FromStr>(row: &Row, index: usize) -> Result<T, Error> {
     row.get(index)
         .and_then(|value| value.as_ref()?.parse().ok())
-        .ok_or(Malformed("replication command result"))
+        .ok_or_else(|| Error::garbled("replication command result"))
 }

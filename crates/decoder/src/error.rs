@@ -10,6 +10,7 @@ pub enum Error {
     Connect(#[from] outboxd_connect::Error),
     #[error("{0}")]
     Server(Box<ServerError>),
+    /// What the slot sent is wrong, and the connection is not at fault.
     #[error(transparent)]
     Malformed(#[from] Malformed),
     #[error("the replication connection failed: {0}")]
@@ -27,6 +28,11 @@ pub enum Error {
 }
 
 impl Error {
+    /// For bytes that a faulty link can explain, so that another attempt may work.
+    pub(crate) fn garbled(field: &'static str) -> Self {
+        io::Error::new(io::ErrorKind::InvalidData, Malformed(field)).into()
+    }
+
     /// The SQLSTATE, if the server raised this error.
     pub fn code(&self) -> Option<&str> {
         match self {

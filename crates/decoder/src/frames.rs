@@ -7,7 +7,7 @@ use outboxd_connect::ServerError;
 use postgres_protocol::message::backend::{Header, Message};
 use tokio::io::{AsyncRead, AsyncReadExt};
 
-use crate::{Error, Malformed};
+use crate::Error;
 
 const BUFFER: usize = 256 << 10;
 /// Postgres builds no message larger than 1 GiB.
@@ -32,28 +32,28 @@ impl Frames {
 
     /// The tag and whole length of the next frame, once its header is in.
     #[inline]
-    fn peek(&self) -> Result<Option<(u8, usize)>, Malformed> {
+    fn peek(&self) -> Result<Option<(u8, usize)>, Error> {
         match Header::parse(&self.buffer[self.start..]) {
             Ok(None) => Ok(None),
             Ok(Some(header)) if header.len() as usize <= LARGEST_FRAME => {
                 Ok(Some((header.tag(), header.len() as usize + 1)))
             }
-            _ => Err(Malformed("frame length")),
+            _ => Err(Error::garbled("frame length")),
         }
     }
 
     #[inline]
-    fn peek_whole(&self) -> Result<Option<(u8, usize)>, Malformed> {
+    fn peek_whole(&self) -> Result<Option<(u8, usize)>, Error> {
         Ok(self.peek()?.filter(|(_, length)| *length <= self.buffer.len() - self.start))
     }
 
-    pub(crate) fn has_next(&self) -> Result<bool, Malformed> {
+    pub(crate) fn has_next(&self) -> Result<bool, Error> {
         Ok(self.peek_whole()?.is_some())
     }
 
     /// The next buffered frame. It stays readable until the next `fill`.
     #[inline]
-    pub(crate) fn next(&mut self) -> Result<Option<Frame>, Malformed> {
+    pub(crate) fn next(&mut self) -> Result<Option<Frame>, Error> {
         Ok(self.peek_whole()?.map(|(tag, length)| {
             self.start += length;
             Frame { tag, range: self.start - length..self.start }

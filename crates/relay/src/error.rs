@@ -79,7 +79,9 @@ impl From<outboxd_decoder::Error> for Error {
             Pooler => Self::Config(error.to_string()),
             PublicationMissing(_) => Self::gap(format!("{error}; it was dropped, or created after the slot")),
             Server(error) => Self::from_postgres(Some(&error.code), format!("Postgres: {error}")),
-            Malformed(_) | Io(_) | Closed | Silent(_) | Suspended => Self::Transient(error.to_string()),
+            // The message arrived whole, so Postgres would send the same bytes on every attempt.
+            Malformed(_) => Self::gap(format!("{error}, which the relay cannot read past")),
+            Io(_) | Closed | Silent(_) | Suspended => Self::Transient(error.to_string()),
         }
     }
 }

@@ -26,6 +26,8 @@ pub struct Slot {
     /// Bytes of log that can still be written before it is invalidated; `None` without a limit.
     pub margin: Option<i64>,
     pub failover: bool,
+    /// It sends a transaction when that is prepared, although it may still be rolled back.
+    pub two_phase: bool,
 }
 
 impl Slot {
@@ -34,7 +36,7 @@ impl Slot {
         let query = "SELECT coalesce(database = current_database() AND plugin = 'pgoutput', false), active_pid,
                 confirmed_flush_lsn, restart_lsn,
                 coalesce(to_jsonb(s) ->> 'invalidation_reason', CASE wal_status WHEN 'lost' THEN 'wal_removed' END),
-                safe_wal_size, coalesce(to_jsonb(s) ->> 'failover' = 'true', false)
+                safe_wal_size, coalesce(to_jsonb(s) ->> 'failover' = 'true', false), two_phase
             FROM pg_replication_slots s WHERE slot_name = $1";
         let Some(row) = sql.query_typed_opt(query, &[(&name, Type::TEXT)]).await? else { return Ok(None) };
         Ok(Some(Self {
@@ -45,6 +47,7 @@ impl Slot {
             lost: row.try_get(4)?,
             margin: row.try_get(5)?,
             failover: row.try_get(6)?,
+            two_phase: row.try_get(7)?,
         }))
     }
 }
@@ -95,6 +98,27 @@ pub(crate) async fn make_failover(deployment: &Deployment, name: &str) -> Result
     Ok(())
 }
 
+/// Replaces a slot that has `two_phase` set with a copy, which holds the same log and does not inherit that.
+pub(crate) async fn end_two_phase(sql: &Client, name: &str) -> Result<()> {
+    let slot = Slot::find(sql, name).await?;
+    if slot.is_some_and(|slot| slot.two_phase && slot.usable_here && slot.lost.is_none()) {
+        // Postgres runs a block to its end even if this process dies, so the log is always held by a slot.
+        let replace = format!(
+            "DO $$ DECLARE copy text := 'outboxd_temporary_' || pg_backend_pid(); BEGIN
+                PERFORM pg_copy_logical_replication_slot({name}, copy, true);
+                PERFORM pg_drop_replication_slot({name});
+                PERFORM pg_copy_logical_replication_slot(copy, {name}, false);
+                PERFORM pg_drop_replication_slot(copy);
+             END $$",
+            name = quote_literal(name)
+        );
+        let replaced = sql.batch_execute(&replace).await;
+        replaced
+            .map_err(|error| Error::from(error).context(format!("cannot replace replication slot {name}")))?;
+    }
+    Ok(())
+}
+
 /// The pipeline's slot, state and cluster, read in the order that [`ensure_continuous`] needs.
 pub(crate) async fn survey(deployment: &Deployment) -> Result<(Option<Slot>, State, System)> {
     let slot = Slot::find(&deployment.sql, &deployment.ready_state().await?.slot).await?;
@@ -136,6 +160,9 @@ pub(crate) fn ensure_continuous(slot: Option<&Slot>, state: &State, system: &Sys
             "replication slot {name} stands at {confirmed}, past the stored position {stored}: \
              it was recreated, advanced or read by another program"
         ),
+        Some(Slot { two_phase: true, .. }) => {
+            format!("replication slot {name} has two_phase set, so it sends transactions before they commit")
+        }
         Some(_) => return Ok(()),
     };
     match timeline == state.timeline {

@@ -118,7 +118,7 @@ impl Log {
                 Ok(Some(Item::Reached(lsn))) if lsn < until => {}
                 Ok(Some(Item::Event(_) | Item::Reached(_))) => self.until = None,
                 Ok(Some(Item::Nothing) | None) => {}
-                // The only gap that a lenient feed knows is a missing publication.
+                // The only gaps that a lenient feed knows are a missing publication and malformed data.
                 Err(Error::Gap(_)) => {
                     self.is_whole = false;
                     self.until.take_if(|_| !self.outlasts_publication);

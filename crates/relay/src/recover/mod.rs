@@ -106,6 +106,7 @@ impl Recovery {
             && publication::mend(sql, &state.publication, outboxes, &known.fingerprint).await?;
         let fingerprint = publication::ensure_complete(deployment, &state.publication).await?;
         let sample = Sample::take(sql).await?;
+        slot::end_two_phase(sql, &state.slot).await?;
         let old_slot = OldSlot::choose(deployment, state, &self.system).await?;
         let mut connection = deployment.replication().await?;
         let (slot, slot_created, start) = self.new_position(&mut connection).await?;

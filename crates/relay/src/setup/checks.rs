@@ -90,6 +90,11 @@ pub async fn ensure_startable(
         Some(Slot { lost: Some(why), .. }) => Some(format!(
             "Postgres has invalidated replication slot {name} ({why}); drop it, and set pending"
         )),
+        Some(Slot { two_phase: true, .. }) => Some(format!(
+            "replication slot {name} has two_phase set, so it sends transactions before they commit. A copy holds \
+             the same events without that: stop the slot's reader, run SELECT pg_copy_logical_replication_slot('{name}', \
+             'outboxd_adopted'); SELECT pg_drop_replication_slot('{name}'), and set postgres.slot = \"outboxd_adopted\""
+        )),
         Some(_) if !has_publication => Some(format!(
             "replication slot {name} exists and publication {publication} does not. One created now could not serve \
              what the slot holds: set postgres.publication to the one it was read with, or drop the slot"
