@@ -331,3 +331,30 @@ fn an_event_that_a_trigger_adds_after_a_move_is_sent() {
     f.db.wait_until("(SELECT count(*) FROM done) = 2");
     assert_eq!(sent_ids(&f), ["1", "2"]);
 }
+
+#[test]
+fn an_event_that_a_trigger_adds_before_a_move_is_sent() {
+    // With the filter, the moved row is not in the stream, and the trigger's row comes last before its notice.
+    for filter in ["", "WHERE (NOT sent)"] {
+        let (f, config) = partitioned_by_marker();
+        if !filter.is_empty() && f.postgres.major_version() < 15 {
+            continue;
+        }
+        f.db.execute(&format!(
+            "CREATE PUBLICATION {} FOR TABLE outbox {filter} WITH (publish = 'insert', publish_via_partition_root);
+             CREATE FUNCTION follow_up() RETURNS trigger LANGUAGE plpgsql AS $$ BEGIN
+                 INSERT INTO public.outbox VALUES (NEW.id + 10), (NEW.id + 20);
+                 NEW.payload = 'changed';
+                 RETURN NEW;
+             END $$;
+             CREATE TRIGGER follow_up BEFORE UPDATE ON waiting FOR EACH ROW WHEN (OLD.id < 10) EXECUTE FUNCTION follow_up()",
+            f.name
+        ));
+        let _relay = config.start();
+        f.db.execute("INSERT INTO outbox VALUES (1), (2)");
+        f.db.wait_until("EXISTS (TABLE done)");
+        let mut ids = sent_ids(&f);
+        ids.sort();
+        assert_eq!(ids, ["1", "11", "12", "2", "21", "22"]);
+    }
+}

@@ -9,7 +9,7 @@ use outboxd_decoder::pgoutput::Relation;
 use outboxd_decoder::{Change, Feedback, History, Lsn, Origin, Stream};
 
 use crate::guard::Fingerprint;
-use crate::marking::moves;
+use crate::marking::moves::{self, Candidate, Moves, Notice};
 use crate::resolver::{Prefixes, Resolver, unknown_relation};
 use crate::{Deployment, Event, Item, Outboxes, Place, Result, Shape, Source};
 
@@ -20,8 +20,12 @@ pub struct Feed {
     resolver: Resolver,
     relations: HashMap<u32, Known>,
     prefixes: Prefixes,
-    /// The last transaction in which marking moved rows, and their outbox.
-    moving: Option<(Lsn, Vec<u8>)>,
+    moves: Option<Moves>,
+    candidate: Option<Candidate>,
+    /// The last candidate that proved to be an event, which borrows from it.
+    released: Option<Candidate>,
+    /// The end of a transaction, to be given after the candidate that it released.
+    reached: Option<Lsn>,
 }
 
 struct Known {
@@ -43,7 +47,18 @@ impl Feed {
         fingerprint: Fingerprint,
     ) -> Result<Self> {
         let (resolver, prefixes) = (Resolver::new(sql, outboxes, fingerprint), Prefixes::new(outboxes)?);
-        Ok(Self { stream, history, from, resolver, relations: HashMap::new(), prefixes, moving: None })
+        Ok(Self {
+            stream,
+            history,
+            from,
+            resolver,
+            relations: HashMap::new(),
+            prefixes,
+            moves: None,
+            candidate: None,
+            released: None,
+            reached: None,
+        })
     }
 
     /// Stops at a breach of the guards before giving any row from after it, which would overtake the missed ones.
@@ -71,6 +86,9 @@ impl Feed {
 impl Source for Feed {
     #[inline]
     async fn next(&mut self) -> Result<Option<Item<'_>>> {
+        if let Some(lsn) = self.reached.take() {
+            return Ok(Some(Item::Reached(lsn)));
+        }
         let is_new = |origin: &Origin| Position::before(origin) >= self.from;
         let (shape, row, origin) = match self.stream.poll_change()? {
             None => return Ok(None),
@@ -83,17 +101,32 @@ impl Source for Feed {
                 if known.shape.is_none() {
                     known.shape = Some(Box::pin(self.resolver.shape(&known.relation, &origin)).await?);
                 }
-                let moving = self.moving.as_ref().filter(|(commit_lsn, _)| *commit_lsn == origin.commit_lsn);
-                let is_event =
-                    |shape: &&Arc<Shape>| moving.is_none_or(|(_, outbox)| outbox != shape.outbox.as_bytes());
-                (known.shape.as_ref().and_then(Option::as_ref).filter(is_event), tuple, origin)
+                (known.shape.as_ref().and_then(Option::as_ref), tuple, origin)
             }
             Some(Change::Message { prefix, content, origin }) if prefix == moves::NOTICE.as_bytes() => {
-                self.moving = Some((origin.commit_lsn, self.resolver.moving(content)));
-                return Ok(Some(Item::Nothing));
+                let (notice, commit_lsn) = (Notice::parse(content), origin.commit_lsn);
+                let mut candidate = self.candidate.take();
+                match notice {
+                    Notice::Opening => self.moves = Some(Moves { commit_lsn, whole_outbox: None }),
+                    Notice::Table(table) => {
+                        let outbox = self.resolver.outbox_named(table);
+                        self.moves = outbox.map(|outbox| Moves { commit_lsn, whole_outbox: Some(outbox) });
+                    }
+                    Notice::Row(digests) => {
+                        if candidate.as_ref().map_or(Ok(false), |row| row.is_among(digests))? {
+                            candidate = None;
+                        }
+                    }
+                    Notice::Closing => self.moves = None,
+                }
+                return release(candidate, &mut self.released);
             }
             Some(Change::Message { prefix, content, origin }) if is_new(&origin) => {
                 (self.prefixes.shape(prefix), [Some(prefix), Some(content)].into_iter().collect(), origin)
+            }
+            Some(Change::Reached(lsn)) if self.candidate.is_some() => {
+                self.reached = Some(lsn);
+                return release(self.candidate.take(), &mut self.released);
             }
             Some(Change::Reached(lsn)) => return Ok(Some(Item::Reached(lsn))),
             Some(Change::Relation(relation)) => {
@@ -103,7 +136,17 @@ impl Source for Feed {
             Some(_) => return Ok(Some(Item::Nothing)),
         };
         let place = Place::Log { timeline: self.history.timeline_at(origin.commit_lsn), origin };
-        Ok(Some(shape.map_or(Item::Nothing, |shape| Item::Event(Event { shape, row, place }))))
+        let Some(shape) = shape else { return Ok(Some(Item::Nothing)) };
+        let event = Event { shape, row, place };
+        match self.moves.as_ref().filter(|moves| moves.commit_lsn == origin.commit_lsn) {
+            None => Ok(Some(Item::Event(event))),
+            Some(Moves { whole_outbox: None, .. }) => {
+                release(self.candidate.replace(Candidate::new(&event)), &mut self.released)
+            }
+            Some(Moves { whole_outbox: Some(outbox), .. }) => {
+                Ok(Some(if *outbox == shape.outbox { Item::Nothing } else { Item::Event(event) }))
+            }
+        }
     }
 
     async fn fill(&mut self) -> Result<bool> {
@@ -114,4 +157,10 @@ impl Source for Feed {
     fn is_behind(&self) -> bool {
         self.stream.is_behind()
     }
+}
+
+/// Gives a candidate as an event, and keeps it in `keep` for as long as the event is in use.
+fn release(candidate: Option<Candidate>, keep: &mut Option<Candidate>) -> Result<Option<Item<'_>>> {
+    *keep = candidate;
+    Ok(Some(keep.as_ref().map(Candidate::event).transpose()?.map_or(Item::Nothing, Item::Event)))
 }

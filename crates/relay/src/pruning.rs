@@ -91,7 +91,7 @@ async fn pass(
         return Ok(false);
     }
 
-    let outbox = Outbox::resolve(sql, config).await?;
+    let outbox = Outbox::resolve(&deployment, config).await?;
     let fingerprint = Fingerprint::stored(&state)?;
     let (Some(table), Some(watched)) = (&outbox.table, fingerprint.tables.get(&*outbox.name)) else {
         return Ok(false);

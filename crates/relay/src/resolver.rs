@@ -10,7 +10,6 @@ use outboxd_router::Column;
 
 use crate::catalog::{self, Table};
 use crate::guard::{self, Fingerprint};
-use crate::marking::moves;
 use crate::{Deployment, Error, Outbox, Outboxes, Result, Shape, window};
 
 pub(crate) struct Resolver {
@@ -70,10 +69,10 @@ impl Resolver {
         }
     }
 
-    /// The present name of the outbox whose moved rows follow a notice of marking's.
-    pub(crate) fn moving(&self, notice: &[u8]) -> Vec<u8> {
-        let holder = moves::table_of(notice).and_then(|oid| self.holder(oid));
-        holder.map_or(notice, |(outbox, _)| outbox.name.as_bytes()).to_vec()
+    /// The outbox that a notice of marking's gives by its table's OID or name.
+    pub(crate) fn outbox_named(&self, table: &str) -> Option<Arc<str>> {
+        let by_oid = table.parse().ok().and_then(|oid| self.holder(oid)).map(|(outbox, _)| outbox);
+        by_oid.or_else(|| self.outboxes.get(table)).map(|outbox| outbox.name.clone())
     }
 
     /// The outbox whose table or partition this is, or once was.

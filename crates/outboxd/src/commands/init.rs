@@ -169,7 +169,7 @@ async fn plan(args: &Args, path: &Path) -> anyhow::Result<Plan> {
 /// Refuses what a first start would, short of the rights that a DBA may still have to grant.
 async fn fit(sql: &Sql, config: &outboxd_config::Outbox) -> Result<Mapping, String> {
     let fitted = async {
-        let outbox = Outbox::resolve(sql, config).await?;
+        let outbox = Outbox::new(sql, config).await?;
         checks::ensure_pending_ignores_clock(sql, &outbox).await?;
         checks::ensure_payload_is_inline(sql, &outbox).await?;
         Ok(outbox.config.mapping)

@@ -29,7 +29,9 @@ pub(super) async fn check(deployment: &Deployment, findings: &mut Findings) -> R
 
     let mut outboxes = Vec::new();
     for config in &deployment.config.outboxes {
-        let Some(outbox) = findings.require("outbox", Outbox::resolve(sql, config).await) else { continue };
+        let Some(outbox) = findings.require("outbox", Outbox::resolve(deployment, config).await) else {
+            continue;
+        };
         let works = checks::ensure_fit(sql, &outbox).await;
         if findings.test("outbox", works, format!("the mapping fits {}", outbox.name)).is_some() {
             outboxes.push(outbox);

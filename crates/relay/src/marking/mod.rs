@@ -166,21 +166,23 @@ impl<'a> Marker<'a> {
     /// Skips locked rows rather than wait while holding others. `NO KEY` passes foreign-key locks.
     fn statement(&self) -> String {
         let name = &self.table.name;
+        let [opening, each_row, closing] = match self.moves_rows {
+            true => {
+                [moves::opening(), moves::each_row(self.table, "outboxd_table"), moves::closing("changed")]
+            }
+            false => ["true", "true", "true"].map(str::to_owned),
+        };
         let (lock, change) = match self.after_publish {
             AfterPublish::Set(assignments) => {
                 ("NO KEY UPDATE", format!("UPDATE {name} SET {assignments}\nFROM"))
             }
             _ => ("UPDATE", format!("DELETE FROM {name} USING")),
         };
-        let [opening, closing] = match self.moves_rows {
-            true => [moves::opening(self.table), moves::closing("changed")],
-            false => ["true", "true"].map(str::to_owned),
-        };
         format!(
             "WITH {}, locked AS (
                 SELECT t.tableoid AS outboxd_table, t.ctid AS outboxd_row, outboxd_n FROM {}
                 WHERE {opening} FOR {lock} OF t SKIP LOCKED),
-             changed AS ({change} locked WHERE {name}.ctid = outboxd_row AND {name}.tableoid = outboxd_table RETURNING outboxd_n)
+             changed AS ({change} locked WHERE {name}.ctid = outboxd_row AND {name}.tableoid = outboxd_table RETURNING outboxd_n, {each_row})
              SELECT outboxd_n FROM wanted WHERE {closing} EXCEPT SELECT outboxd_n FROM changed",
             self.wanted(),
             self.joined(),

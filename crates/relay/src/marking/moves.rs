@@ -1,15 +1,30 @@
 //! Where a table is partitioned by its marker, marking moves the row, and the log shows that as an
-//! insert. So such a statement writes a notice to the log before its moves and another after them, and
-//! the feed skips the table's rows in between.
+//! insert. The statement therefore writes notices to the log, by which the feed tells a moved row from an
+//! event that a trigger has inserted meanwhile:
+//!
+//! ```text
+//! "each"   insert   insert   "row 1f0c 77ab"   insert   "row 90d2 77ab"   "moved 2"
+//! opens    event    moved                      moved                      closes
+//! ```
+//!
+//! Postgres evaluates `RETURNING` straight after it has written a row, so the notice from there follows the
+//! moved row with nothing between. The notice lists digests of the row's values, because a publication's
+//! row filter may have left the moved row out, and the insert before the notice is then an event.
 
+use std::sync::Arc;
+
+use openssl::sha::Sha256;
 use outboxd_config::Outbox;
+use outboxd_connect::quote_ident;
+use outboxd_decoder::{Lsn, tuple};
 use tokio_postgres::Client;
 
 use super::key::assigns;
-use crate::Result;
 use crate::catalog::Table;
+use crate::error::damaged;
+use crate::{Event, Place, Result, Shape};
 
-/// The prefix of both notices. The first holds the table's OID or, from an older relay, its name.
+/// The prefix of every notice.
 pub(crate) const NOTICE: &str = "outboxd:marking";
 
 /// Whether marking changes a column that the table, or one of its partitions, is partitioned by.
@@ -26,20 +41,87 @@ pub(crate) async fn moves_rows(sql: &Client, table: &Table, outbox: &Outbox) -> 
     Ok(columns.iter().any(|column| assigns(outbox, column)))
 }
 
-/// A condition that always holds, and writes the first notice once, before any row passes it.
-pub(super) fn opening(table: &Table) -> String {
-    format!("(SELECT pg_logical_emit_message(true, '{NOTICE}', '{}'::text)) IS NOT NULL", table.oid)
+/// A condition that always holds, and writes the opening notice once, before any row passes it.
+pub(super) fn opening() -> String {
+    format!("(SELECT pg_logical_emit_message(true, '{NOTICE}', 'each'::text)) IS NOT NULL")
 }
 
-/// Likewise for the second, once all of `changed` have moved. `AFTER` triggers fire later, so what they
-/// insert counts as events.
+/// An item for `RETURNING` that writes a notice if the row has left the partition `origin`.
+pub(super) fn each_row(table: &Table, origin: &str) -> String {
+    let name = &table.name;
+    let digests = table.columns.iter().map(|column| {
+        let value = format!("convert_to(concat({name}.{}), 'UTF8')", quote_ident(&column.name));
+        format!(" || ' ' || left(encode(sha256({value}), 'hex'), 16)")
+    });
+    format!(
+        "CASE WHEN {name}.tableoid <> {origin} THEN pg_logical_emit_message(true, '{NOTICE}', 'row'{}) END",
+        digests.collect::<String>()
+    )
+}
+
+/// Like [`opening`], for the closing notice, which is written once all of `changed` have moved.
 pub(super) fn closing(changed: &str) -> String {
     format!(
         "(SELECT pg_logical_emit_message(true, '{NOTICE}', 'moved ' || count(*)) FROM {changed}) IS NOT NULL"
     )
 }
 
-/// The table whose moves follow a notice, if it gives an OID.
-pub(crate) fn table_of(notice: &[u8]) -> Option<u32> {
-    str::from_utf8(notice).ok()?.parse().ok()
+/// What a notice says about the inserts around it.
+pub(crate) enum Notice<'a> {
+    /// Each moved row will be followed by a [`Self::Row`].
+    Opening,
+    /// The digests of the row that has just been moved.
+    Row(&'a str),
+    Closing,
+    /// Version 0.1 gave only the table's OID or name. All of its rows before the closing notice count as moved.
+    Table(&'a str),
+}
+
+impl<'a> Notice<'a> {
+    pub(crate) fn parse(content: &'a [u8]) -> Self {
+        let content = str::from_utf8(content).unwrap_or_default();
+        match content.split_once(' ').unwrap_or((content, "")) {
+            ("each", _) => Self::Opening,
+            ("row", digests) => Self::Row(digests),
+            ("moved", _) => Self::Closing,
+            _ => Self::Table(content),
+        }
+    }
+}
+
+/// The moves of the marking statement that the feed is reading.
+pub(crate) struct Moves {
+    pub(crate) commit_lsn: Lsn,
+    /// The outbox that a [`Notice::Table`] named.
+    pub(crate) whole_outbox: Option<Arc<str>>,
+}
+
+/// A row that is held back until the next change shows whether marking has moved it.
+pub(crate) struct Candidate {
+    shape: Arc<Shape>,
+    tuple: Vec<u8>,
+    place: Place,
+}
+
+impl Candidate {
+    pub(crate) fn new(event: &Event<'_>) -> Self {
+        let mut tuple = Vec::new();
+        tuple::encode(event.row.iter().copied(), &mut tuple);
+        Self { shape: event.shape.clone(), tuple, place: event.place }
+    }
+
+    pub(crate) fn event(&self) -> Result<Event<'_>> {
+        let row = tuple::decode(&mut &self.tuple[..]).map_err(damaged)?;
+        Ok(Event { shape: &self.shape, row, place: self.place })
+    }
+
+    /// Whether it is the row that a [`Notice::Row`] describes. The publication may send only some columns.
+    pub(crate) fn is_among(&self, digests: &str) -> Result<bool> {
+        let is_listed = |value: &[u8]| {
+            let mut hasher = Sha256::new();
+            hasher.update(value);
+            digests.contains(&hex::encode(&hasher.finish()[..8]))
+        };
+        Ok(self.event()?.row.into_iter().flatten().all(is_listed))
+    }
 }

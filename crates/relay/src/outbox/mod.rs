@@ -13,7 +13,7 @@ use tokio_postgres::types::Type;
 pub(crate) use self::rows::reading_error;
 use crate::catalog::Table;
 use crate::marking::{RowKey, moves};
-use crate::{Error, Result};
+use crate::{Deployment, Error, Result};
 
 /// Shapes kept for each outbox. More than one is needed only around a change of columns.
 const SHAPES_KEPT: usize = 4;
@@ -41,7 +41,12 @@ pub struct Outbox {
 
 impl Outbox {
     /// Fails if the table is missing, or the mapping does not fit it.
-    pub async fn resolve(sql: &Sql, config: &outboxd_config::Outbox) -> Result<Self> {
+    pub async fn resolve(deployment: &Deployment, config: &outboxd_config::Outbox) -> Result<Self> {
+        Self::new(&deployment.sql, config).await
+    }
+
+    /// As [`Self::resolve`], for a pipeline that has not been set up.
+    pub async fn new(sql: &Sql, config: &outboxd_config::Outbox) -> Result<Self> {
         let (name, table) = match &config.source {
             Source::Table(name) => {
                 Table::describe(sql, name).await.map(|table| (table.name.clone(), Some(table)))?
@@ -94,7 +99,7 @@ impl Outboxes {
     pub async fn resolve(sql: &Sql, config: &Config) -> Result<Self> {
         let mut outboxes: Vec<Outbox> = Vec::new();
         for config in &config.outboxes {
-            let outbox = Outbox::resolve(sql, config).await?;
+            let outbox = Outbox::new(sql, config).await?;
             if outboxes.iter().any(|other| other.name == outbox.name) {
                 return Err(Error::Config(format!("two [[outbox]] sections name {}; keep one", outbox.name)));
             }
