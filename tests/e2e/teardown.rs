@@ -146,3 +146,39 @@ fn the_schema_stays_for_another_pipeline_and_for_other_peoples_objects() {
     other.run(&["teardown", "--yes"]).success().says("kept schema outboxd");
     assert_eq!((objects(&f), f.db.count("outboxd.notes")), (vec!["schema".to_owned()], 1));
 }
+
+#[test]
+fn the_slots_go_although_the_rest_belongs_to_another_role_and_the_sql_for_that_works() {
+    let f = Fixture::new();
+    f.config().start().stop();
+    let role = format!("{}_relay", f.name);
+    f.db.execute(&format!(
+        "CREATE ROLE {role} LOGIN REPLICATION; GRANT USAGE ON SCHEMA outboxd TO {role};
+         GRANT ALL ON ALL TABLES IN SCHEMA outboxd, public TO {role}"
+    ));
+    let config = f.config().set("postgres.url", f.db.url_as(&role));
+    let output = config.run(&["teardown", "--yes", "--force"]).exited(1).says("must be owner of publication");
+    assert_eq!(objects(&f), [format!("publication {}", f.name), "schema".to_owned()]);
+    for (_, sql) in output.stdout.lines().filter_map(|line| line.split_once("This SQL removes it: ")) {
+        f.db.execute(sql);
+    }
+    assert_eq!(objects(&f), [""; 0]);
+}
+
+#[test]
+fn a_teardown_that_is_killed_after_the_slots_have_gone_is_finished_by_the_next() {
+    let f = Fixture::new();
+    f.config().start().stop();
+    // Removing a comment that is not there locks the publication, and writes nothing.
+    let blocker = f.db.session();
+    blocker.execute(&format!("BEGIN; COMMENT ON PUBLICATION {} IS NULL", f.name));
+    let mut teardown = f.config().spawn(&["teardown", "--yes"]);
+    let waiter = "pg_stat_activity WHERE datname = current_database() AND wait_event_type = 'Lock'";
+    f.db.wait_until(&format!("EXISTS (SELECT FROM {waiter} AND query LIKE 'DROP PUBLICATION%')"));
+    teardown.kill();
+    f.db.execute(&format!("SELECT pg_terminate_backend(pid) FROM {waiter}"));
+    drop(blocker);
+    assert_eq!(objects(&f), [format!("publication {}", f.name), "schema".to_owned()]);
+    f.config().run(&["teardown", "--yes"]).success();
+    assert_eq!(objects(&f), [""; 0]);
+}

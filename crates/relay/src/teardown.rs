@@ -7,10 +7,10 @@ use std::time::{Duration, Instant};
 
 use outboxd_checkpoint::{State, migrations};
 use outboxd_config::Delivery;
-use outboxd_connect::{describe, quote_ident};
+use outboxd_connect::{describe, quote_ident, quote_literal};
 use outboxd_publisher::{Producer, Unavailable};
 use serde::Serialize;
-use tokio_postgres::Transaction;
+use tokio_postgres::error::SqlState;
 
 use self::handover::Fate;
 use crate::slot::{self, Slot};
@@ -20,6 +20,9 @@ use crate::{Deployment, Error, Result, kafka_name, setup};
 
 /// Postgres frees a slot a moment after its reader has gone.
 const RELEASE_TIMEOUT: Duration = Duration::from_secs(2);
+/// Stands as the pipeline's gap from the moment that its slot is gone.
+const HALF_DONE: &str =
+    "a teardown has removed the slot and did not finish; run `outboxd teardown` again to finish it";
 
 #[derive(Debug, Clone, PartialEq, Eq, Serialize)]
 #[serde(tag = "kind", content = "name", rename_all = "snake_case")]
@@ -43,11 +46,30 @@ impl fmt::Display for Object {
     }
 }
 
+impl Object {
+    /// The SQL that removes it. Nothing cascades, so whatever others have built in or on the schema survives.
+    fn removal(&self) -> Option<String> {
+        Some(match self {
+            Self::Slot(name) => format!("SELECT pg_drop_replication_slot({})", quote_literal(name)),
+            Self::Publication(name) => format!("DROP PUBLICATION IF EXISTS {}", quote_ident(name)),
+            Self::Topic(_) => return None,
+            Self::State(name) => format!("DELETE FROM outboxd.pipeline WHERE name = {}", quote_literal(name)),
+            Self::Schema(name) => {
+                let tables: Vec<_> = migrations::tables().map(|table| format!("{name}.{table}")).collect();
+                format!("DROP TABLE IF EXISTS {}; DROP SCHEMA {name}", tables.join(", "))
+            }
+        })
+    }
+}
+
 #[derive(Debug, Clone, Serialize)]
 pub struct Left {
     #[serde(flatten)]
     pub object: Object,
     pub reason: String,
+    /// For what could not be removed, the SQL with which its owner can.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub sql: Option<String>,
 }
 
 /// What is to happen, and afterwards what has.
@@ -81,7 +103,7 @@ impl Teardown {
 
     /// What would be lost. Also counts, in the plan, the unsent events that would not be.
     pub async fn objections(&mut self) -> Result<Vec<String>> {
-        if !self.state.ready {
+        if !self.state.ready || self.state.gap.as_deref() == Some(HALF_DONE) {
             return Ok(Vec::new());
         }
         let details = Details::read(&self.deployment, &self.state).await?;
@@ -111,61 +133,95 @@ impl Teardown {
         Ok(objections)
     }
 
-    /// The state goes last, so that an interrupted teardown can be run again.
+    /// Goes on past whatever cannot be removed, except a slot: that needs the rest in order to be read, or to be
+    /// found by the next teardown.
     pub async fn execute(mut self) -> Result<Plan> {
-        let mut plan = Plan { removed: Vec::new(), ..self.plan };
-        let config = self.deployment.config.clone();
-        let mut transaction = self.deployment.sql.transaction().await?;
-        for object in self.plan.removed {
-            let mut left = None;
-            match &object {
-                Object::Publication(name) => {
-                    transaction.batch_execute(&format!("DROP PUBLICATION {}", quote_ident(name))).await?;
+        let mut plan = std::mem::take(&mut self.plan);
+        self.deployment.sql.batch_execute("SET lock_timeout = '10s'").await?;
+        for object in std::mem::take(&mut plan.removed) {
+            let has_failed =
+                |is_kind: fn(&Object) -> bool| plan.failed.iter().any(|left| is_kind(&left.object));
+            let outcome = match &object {
+                _ if has_failed(|it| matches!(it, Object::Slot(_))) => {
+                    Ok(Some("a slot is left; run `outboxd teardown` again once it can be dropped".to_owned()))
                 }
-                Object::Slot(name) => slot::drop(transaction.client(), name).await?,
-                // A dead Kafka must not keep anyone from freeing the database's disk.
-                Object::Topic(name) => {
-                    let delete = async { Producer::inspect(&config.kafka).await?.delete_topic(name).await };
-                    left = delete.await.err().map(|error| (&mut plan.failed, error.to_string()));
+                Object::Schema(_) if has_failed(|it| matches!(it, Object::State(_))) => {
+                    Ok(Some("it still holds this pipeline's state".to_owned()))
                 }
-                Object::State(name) => {
-                    transaction.execute("DELETE FROM outboxd.pipeline WHERE name = $1", &[name]).await?;
+                _ => self.remove(&object).await,
+            };
+            match outcome {
+                Ok(None) => plan.removed.push(object),
+                Ok(Some(reason)) => plan.kept.push(Left { object, reason, sql: None }),
+                Err(error) => {
+                    plan.failed.push(Left { sql: object.removal(), object, reason: error.to_string() })
                 }
-                Object::Schema(_) => {
-                    left = drop_schema(&mut transaction).await?.map(|reason| (&mut plan.kept, reason));
-                }
-            }
-            match left {
-                Some((list, reason)) => list.push(Left { object, reason }),
-                None => plan.removed.push(object),
             }
         }
-        transaction.commit().await?;
         Ok(plan)
     }
 
-    /// In the order of removal. What can be rolled back comes first, so a missing right changes nothing.
+    /// `Some` is a good reason for the object to stay.
+    async fn remove(&mut self, object: &Object) -> Result<Option<String>> {
+        let statement = object.removal().unwrap_or_default();
+        match object {
+            Object::Slot(name) => self.drop_slot(name).await?,
+            Object::Topic(name) => {
+                Producer::inspect(&self.deployment.config.kafka).await?.delete_topic(name).await?
+            }
+            Object::Publication(_) | Object::State(_) => {
+                self.deployment.sql.batch_execute(&statement).await?
+            }
+            Object::Schema(_) => return self.drop_schema(&statement).await,
+        }
+        Ok(None)
+    }
+
+    async fn drop_slot(&self, slot: &str) -> Result<()> {
+        let (Deployment { sql, name, .. }, started) = (&self.deployment, Instant::now());
+        // A relay that has just stopped may have left a move of the replay window running.
+        while started.elapsed() < RELEASE_TIMEOUT
+            && Slot::find(sql, slot).await?.is_some_and(|it| it.active_pid.is_some())
+        {
+            tokio::time::sleep(RELEASE_TIMEOUT / 20).await;
+        }
+        slot::drop(sql, slot).await?;
+        if slot == self.state.slot {
+            // Without this note a second teardown would object to the missing slot, which is all that failing costs.
+            let _ = sql
+                .execute("UPDATE outboxd.pipeline SET gap = $2 WHERE name = $1", &[name, &HALF_DONE])
+                .await;
+        }
+        Ok(())
+    }
+
+    async fn drop_schema(&mut self, statement: &str) -> Result<Option<String>> {
+        let transaction = self.deployment.sql.transaction().await?;
+        transaction
+            .batch_execute("SELECT pg_advisory_xact_lock(hashtext('outboxd'), 0); LOCK outboxd.pipeline")
+            .await?;
+        if transaction.client().query_one_scalar("SELECT EXISTS (SELECT FROM outboxd.pipeline)", &[]).await? {
+            return Ok(Some(IN_USE.to_owned()));
+        }
+        match transaction.batch_execute(statement).await {
+            Err(error) if error.code() == Some(&SqlState::DEPENDENT_OBJECTS_STILL_EXIST) => {
+                Ok(Some(describe(&error)))
+            }
+            outcome => Ok(outcome.and(transaction.commit().await).map(|()| None)?),
+        }
+    }
+
+    /// In the order of removal. The slots go first, because they fill the disk and must not depend on a right to
+    /// remove anything else. The state goes last, so that an interrupted teardown can be run again.
     async fn list_objects(&mut self) -> Result<()> {
         let (Deployment { sql, name, config }, state, plan) = (&self.deployment, &self.state, &mut self.plan);
         let mut list = |object, reason_to_keep: Option<&str>| match reason_to_keep {
-            Some(reason) => plan.kept.push(Left { object, reason: reason.to_owned() }),
+            Some(reason) => plan.kept.push(Left { object, reason: reason.to_owned(), sql: None }),
             None => plan.removed.push(object),
         };
         let query = "SELECT publication FROM outboxd.pipeline WHERE name <> $1";
         let others: Vec<String> = sql.query_scalar(query, &[name]).await?;
 
-        let next = state.next_publication.as_ref().map(|_| (name, false));
-        for (publication, adopted) in
-            [(&state.publication, state.publication_adopted)].into_iter().chain(next)
-        {
-            if setup::publication::exists(sql, publication).await? {
-                let shared = others.contains(publication).then_some("another pipeline reads it");
-                list(
-                    Object::Publication(publication.clone()),
-                    adopted.then_some("it was adopted").or(shared),
-                );
-            }
-        }
         let adopted = format!(
             "it was adopted. It holds WAL until something reads it, or you run SELECT pg_drop_replication_slot('{}')",
             state.slot
@@ -178,6 +234,18 @@ impl Teardown {
         }
         if Slot::find(sql, &state.slot).await?.is_some_and(|slot| slot.usable_here) {
             list(Object::Slot(state.slot.clone()), (!self.drops_slot).then_some(&adopted));
+        }
+        let next = state.next_publication.as_ref().map(|_| (name, false));
+        for (publication, adopted) in
+            [(&state.publication, state.publication_adopted)].into_iter().chain(next)
+        {
+            if setup::publication::exists(sql, publication).await? {
+                let shared = others.contains(publication).then_some("another pipeline reads it");
+                list(
+                    Object::Publication(publication.clone()),
+                    adopted.then_some("it was adopted").or(shared),
+                );
+            }
         }
         // The pipeline may have delivered exactly once in the past.
         let topic = kafka_name(name, &state.id);
@@ -215,24 +283,5 @@ async fn take_over(deployment: &Deployment, state: &State, drops_slot: bool) -> 
             return Err(Error::Failed(obstacle));
         }
         tokio::time::sleep(RELEASE_TIMEOUT / 20).await;
-    }
-}
-
-/// Returns why the schema stays. Nothing cascades, so whatever others have built in or on it survives.
-async fn drop_schema(transaction: &mut Transaction<'_>) -> Result<Option<String>> {
-    let attempt = transaction.savepoint("attempt").await?;
-    attempt
-        .batch_execute("SELECT pg_advisory_xact_lock(hashtext('outboxd'), 0); LOCK outboxd.pipeline")
-        .await?;
-    if attempt.client().query_one_scalar("SELECT EXISTS (SELECT FROM outboxd.pipeline)", &[]).await? {
-        return Ok(Some(IN_USE.to_owned()));
-    }
-    let tables: Vec<_> = migrations::tables().map(|table| format!("outboxd.{table}")).collect();
-    match attempt
-        .batch_execute(&format!("DROP TABLE IF EXISTS {}; DROP SCHEMA outboxd", tables.join(", ")))
-        .await
-    {
-        Ok(()) => Ok(attempt.commit().await.map(|()| None)?),
-        Err(error) => Ok(attempt.rollback().await.map(|()| Some(describe(&error)))?),
     }
 }

@@ -1,7 +1,7 @@
 use std::process::ExitCode;
 
 use outboxd_relay::printable;
-use outboxd_relay::teardown::{Plan, Teardown};
+use outboxd_relay::teardown::{Left, Plan, Teardown};
 
 use super::{ConfigFile, Consent, Output};
 use crate::terminal;
@@ -59,10 +59,10 @@ async fn ensure_nothing_is_lost(teardown: &mut Teardown, force: bool) -> anyhow:
 fn render(plan: &Plan, remove: &str, keep: &str) -> String {
     let removed = plan.removed.iter().map(|object| format!("{remove} {object}"));
     let kept = plan.kept.iter().map(|left| format!("{keep} {}: {}", left.object, left.reason));
-    let failed = plan
-        .failed
-        .iter()
-        .map(|left| format!("could not remove {}, so delete it yourself: {}", left.object, left.reason));
+    let failed = plan.failed.iter().map(|Left { object, reason, sql }| match sql {
+        Some(sql) => format!("could not remove {object}: {reason}. This SQL removes it: {sql}"),
+        None => format!("could not remove {object}, so delete it yourself: {reason}"),
+    });
     let rows = (plan.left_in_tables > 0).then(|| {
         format!(
             "{keep} the rows of unsent events ({}), for a poller or a new first start",
