@@ -1,6 +1,7 @@
 //! The package, and as much of the container set-ups as runs without containers.
 
 use std::fs;
+use std::os::unix::fs::PermissionsExt;
 use std::process::Command;
 
 use outboxd_tests::*;
@@ -85,4 +86,61 @@ fn both_kubernetes_replicas_pass_their_probes() {
     }
     f.write(10);
     f.delivered();
+}
+
+/// The command of docs/install.md that contains `text`.
+#[track_caller]
+fn documented(text: &str) -> String {
+    let page = read("docs/install.md");
+    let mut commands = page.lines().filter_map(|line| line.strip_prefix("    "));
+    commands.find(|command| command.contains(text)).expect("no such command is documented").to_owned()
+}
+
+/// A release build takes longer than the whole suite, and a test must not install anything. So these stand in for
+/// Cargo, which hands over the binary under test, and for the system's tools, which work below `$ROOT`.
+const STAND_INS: [(&str, &str); 3] = [
+    (
+        "cargo",
+        r#"[[ $* == "build --release "*" outboxd" ]] && install -D "$BUILT" "$CARGO_TARGET_DIR/release/outboxd""#,
+    ),
+    ("sudo", r#"if [[ $1 == -u ]]; then shift 2; fi; exec "${@/#\/etc/$ROOT/etc}""#),
+    (
+        "apt-get",
+        r#"[[ $1 == install && $2 == /* ]] && dpkg-deb --extract "$2" "$ROOT" && mkdir -p "$ROOT/etc/outboxd""#,
+    ),
+];
+
+#[test]
+fn the_documented_commands_build_install_set_up_and_tear_down_the_package() {
+    let f = Fixture::empty();
+    let (root, tools) = (f.dir.path().join("root"), f.dir.path().join("tools"));
+    fs::create_dir(&tools).unwrap();
+    for (name, script) in STAND_INS {
+        fs::write(tools.join(name), format!("#!/usr/bin/env bash\n{script}\n")).unwrap();
+        fs::set_permissions(tools.join(name), fs::Permissions::from_mode(0o755)).unwrap();
+    }
+    let path = format!("{}:{}/usr/bin:{}", tools.display(), root.display(), std::env::var("PATH").unwrap());
+    let spawn = |line: &str| {
+        let mut shell = Command::new("bash");
+        shell.args(["-ec", &format!("unset OUTBOXD_BIN; cd \"$CLONE\"; exec {line}")]);
+        shell.env("CLONE", repository()).env("ROOT", &root).env("PATH", &path).env("BUILT", outboxd_binary());
+        shell.env("CARGO_TARGET_DIR", f.dir.path().join("target"));
+        shell.env("DATABASE_URL", f.db.url()).env("KAFKA_BROKERS", f.kafka.brokers());
+        Process::spawn("shell", &shell, &f.dir)
+    };
+    for text in ["$(scripts/package)", "outboxd init", "outboxd check"] {
+        spawn(&documented(text)).wait().success();
+    }
+
+    let unit = fs::read_to_string(root.join("lib/systemd/system/outboxd.service")).unwrap();
+    let service = unit.lines().find_map(|line| line.strip_prefix("ExecStart=/usr/bin/")).unwrap();
+    let mut relay = spawn(&format!("sudo {service}"));
+    relay.wait_for_log("streaming");
+    f.write(10);
+    f.delivered();
+    relay.stop();
+    spawn(&format!("{} --yes", documented("outboxd teardown")))
+        .wait()
+        .success()
+        .says("removed schema outboxd");
 }
