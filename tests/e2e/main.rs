@@ -17,6 +17,7 @@ mod guesses;
 mod harness;
 mod init;
 mod large_objects;
+mod many_parked;
 mod marking;
 mod messages;
 mod monitoring;

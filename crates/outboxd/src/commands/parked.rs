@@ -9,9 +9,12 @@ use outboxd_relay::slot::Slot;
 use outboxd_relay::{Deployment, Error, printable};
 
 use super::{ConfigFile, Consent, Output};
+use crate::terminal;
 
 /// How long to wait for a running relay that carries out none of the requests.
 const PATIENCE: Duration = Duration::from_secs(20);
+/// How long to wait for a relay that is starting or reconnecting.
+const RECONNECTING: Duration = Duration::from_secs(2);
 const POLL: Duration = Duration::from_millis(100);
 
 #[derive(clap::Args)]
@@ -141,15 +144,18 @@ async fn request(
 ) -> anyhow::Result<Outcome> {
     let user = whoami::username().unwrap_or_else(|_| "unknown".to_owned());
     let receipt = selection.request(deployment, action, &user).await?;
-    let is_running = Slot::find(&deployment.sql, slot).await?.is_some_and(|slot| slot.active_pid.is_some());
+    let counter = terminal::Counter::new();
     let (mut waiting, mut progress) = (receipt.events, Instant::now());
     loop {
         let asked = Instant::now();
         let outcome = receipt.outcome(deployment, selection).await?;
+        counter.show("events wait for the relay", outcome.waiting as u64);
         if outcome.waiting < waiting {
             (waiting, progress) = (outcome.waiting, Instant::now());
         }
-        if outcome.waiting == 0 || !is_running || progress.elapsed() > PATIENCE {
+        let is_running =
+            Slot::find(&deployment.sql, slot).await?.is_some_and(|slot| slot.active_pid.is_some());
+        if outcome.waiting == 0 || progress.elapsed() > if is_running { PATIENCE } else { RECONNECTING } {
             return Ok(outcome);
         }
         tokio::time::sleep(POLL.max(4 * asked.elapsed())).await;

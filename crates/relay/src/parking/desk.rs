@@ -14,6 +14,9 @@ const SELECTED: &str = "pipeline = $1 AND seq <= (SELECT least(parked_through, $
     AND (cardinality($2::bytea[]) + cardinality($3::bigint[]) = 0 OR event_id = ANY ($2) OR seq = ANY ($3))
     AND ($4::text IS NULL OR topic = $4)";
 
+/// How many numbers one statement of a request covers. The leader cannot store a checkpoint while one runs.
+const REQUEST_BATCH: usize = 5000;
+
 /// The events with one of `ids` or `numbers`, or with neither given all of them; and of those, the ones for `topic`.
 #[derive(Debug, Default)]
 pub struct Selection {
@@ -67,7 +70,7 @@ pub struct Outcome {
     pub sent: i64,
     pub dropped: i64,
     pub still_parked: i64,
-    /// The leader has not got to them yet.
+    /// The leader has not got to them yet, or to the events that they are queued behind.
     pub waiting: i64,
     /// Why the first one that is still parked stays.
     pub reason: Option<String>,
@@ -113,17 +116,33 @@ impl Selection {
             Action::Retry => ("retry", None),
             Action::Drop { reason } => ("drop", Some(reason)),
         };
+        let wanted = format!("{SELECTED} AND ($6 = 'drop' OR request IS DISTINCT FROM 'drop')");
+        let parameters = [&self.parameters(deployment)[..], &[&action]].concat();
+        let survey = format!(
+            "SELECT now(), count(*), coalesce(min(seq), 1), coalesce(max(seq), 0) FROM outboxd.parked WHERE {wanted}"
+        );
+        let row = deployment.sql.query_one(&survey, &parameters).await?;
+        let (first, last): (i64, i64) = (row.try_get(2)?, row.try_get(3)?);
+
+        let mut batches: Vec<_> = (first..=last).step_by(REQUEST_BATCH).collect();
+        if action == "drop" {
+            // Dropping an event frees those behind it, so they must have their own requests by then.
+            batches.reverse();
+        }
         // Locks the pipeline's row first, as the leader does, so that the two cannot deadlock.
         let update = format!(
-            "WITH requested AS (
-                UPDATE outboxd.parked SET request = $6, request_reason = $7, requested_at = now(),
-                    requested_by = format('%s (role %s)', $8::text, session_user)
-                WHERE EXISTS (SELECT FROM outboxd.pipeline WHERE name = $1 FOR NO KEY UPDATE) AND {SELECTED}
-                  AND ($6 = 'drop' OR request IS DISTINCT FROM 'drop') RETURNING 1)
-             SELECT now(), count(*) FROM requested"
+            "UPDATE outboxd.parked SET request = $6, request_reason = $7, requested_at = now(),
+                requested_by = format('%s (role %s)', $8::text, session_user)
+             WHERE EXISTS (SELECT FROM outboxd.pipeline WHERE name = $1 FOR NO KEY UPDATE) AND {wanted}
+               AND seq BETWEEN $9 AND $10"
         );
-        let parameters = [&self.parameters(deployment)[..], &[&action, &reason, &user]].concat();
-        let row = deployment.sql.query_one(&update, &parameters).await?;
+        for from in batches {
+            let to = last.min(from + REQUEST_BATCH as i64 - 1);
+            deployment
+                .sql
+                .execute(&update, &[&parameters[..], &[&reason, &user, &from, &to]].concat())
+                .await?;
+        }
         Ok(Receipt { at: row.try_get(0)?, events: row.try_get(1)? })
     }
 
@@ -138,13 +157,22 @@ impl Selection {
 
 impl Receipt {
     /// An event that a later request has taken over counts by what becomes of that one.
+    ///
+    /// The leader also answers a request by queueing the event behind an earlier one, and then sends it unasked once
+    /// that has gone. So a queued event stays parked only if an earlier one of its key does for a cause of its own.
     pub async fn outcome(&self, deployment: &Deployment, selection: &Selection) -> Result<Outcome> {
         let query = format!(
-            "WITH ours AS NOT MATERIALIZED (SELECT * FROM outboxd.parked WHERE {SELECTED} AND requested_at >= $6)
-             SELECT count(request), count(*) - count(request),
+            "WITH stuck AS (SELECT topic, key, min(seq) AS seq FROM outboxd.parked
+                    WHERE pipeline = $1 AND request IS NULL AND cause <> 'queued' GROUP BY 1, 2),
+                ours AS NOT MATERIALIZED (SELECT * FROM outboxd.parked WHERE {SELECTED} AND requested_at >= $6),
+                answered AS NOT MATERIALIZED (SELECT * FROM ours WHERE request IS NULL),
+                staying AS (SELECT seq FROM answered WHERE cause <> 'queued'
+                    UNION SELECT a.seq FROM answered a JOIN stuck s ON s.key = a.key
+                    WHERE a.cause = 'queued' AND s.seq < a.seq AND (s.topic = a.topic) IS NOT FALSE)
+             SELECT (SELECT count(*) FROM ours) - count(*), count(*),
                 (SELECT count(*) FROM outboxd.dropped WHERE {SELECTED} AND requested_at >= $6),
-                (SELECT reason FROM ours WHERE request IS NULL ORDER BY seq LIMIT 1)
-             FROM ours"
+                (SELECT reason FROM outboxd.parked WHERE pipeline = $1 AND seq = min(staying.seq))
+             FROM staying"
         );
         let parameters = [&selection.parameters(deployment)[..], &[&self.at]].concat();
         let row = deployment.sql.query_one(&query, &parameters).await?;

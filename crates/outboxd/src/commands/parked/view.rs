@@ -13,6 +13,8 @@ use crate::record::{Bytes, Routed};
 use crate::terminal;
 
 const LISTED: u64 = 100;
+/// The list is laid out in pages of this many events, so that memory does not grow with their number.
+const PAGE: usize = 1000;
 /// Characters of an id or key in the list.
 const CELL: usize = 48;
 
@@ -25,15 +27,30 @@ pub(super) async fn list(
     if json {
         return list_json(deployment, selection, limit).await;
     }
-    let entries = selection.list(deployment, limit.or(Some(LISTED))).await?;
-    let entries: Vec<_> = entries.try_collect().await?;
-    let more = selection.count(deployment).await? - entries.len() as i64;
+    let mut pages = pin!(selection.list(deployment, limit.or(Some(LISTED))).await?.try_chunks(PAGE));
+    let mut listed = 0;
+    while let Some(page) = pages.try_next().await.map_err(|error| error.1)? {
+        terminal::print(table(&page, selection, listed == 0))?;
+        listed += page.len() as i64;
+    }
+    match selection.count(deployment).await? - listed {
+        more @ 1.. => terminal::print(format!("... and {more} more; --limit shows them."))?,
+        _ if listed == 0 => terminal::print(format!("No {} events.", adjective(selection)))?,
+        _ => {}
+    }
+    Ok(())
+}
+
+fn table(entries: &[Entry], selection: &Selection, has_header: bool) -> String {
     let mut table = Table::new();
-    table.load_style(presets::NOTHING).set_header(match selection.dropped {
-        true => ["NUMBER", "ID", "TOPIC", "KEY", "DROPPED", "BY", "WHY"],
-        false => ["NUMBER", "ID", "TOPIC", "KEY", "PARKED", "CAUSE", "REASON"],
-    });
-    for entry in &entries {
+    table.load_style(presets::NOTHING);
+    if has_header {
+        table.set_header(match selection.dropped {
+            true => ["NUMBER", "ID", "TOPIC", "KEY", "DROPPED", "BY", "WHY"],
+            false => ["NUMBER", "ID", "TOPIC", "KEY", "PARKED", "CAUSE", "REASON"],
+        });
+    }
+    for entry in entries {
         let (at, label, why) = match &entry.request {
             Some(drop) if selection.dropped => {
                 (drop.at, text(drop.by.as_deref()), text(drop.reason.as_deref()))
@@ -49,14 +66,7 @@ pub(super) async fn list(
         table.add_row([entry.number.to_string(), id, topic, key, at, label, why]);
     }
     table.column_iter_mut().for_each(|column| _ = column.set_padding((0, 2)));
-    match entries.is_empty() && more <= 0 {
-        true => terminal::print(format!("No {} events.", adjective(selection)))?,
-        false => terminal::print(table.trim_fmt())?,
-    }
-    if more > 0 {
-        terminal::print(format!("... and {more} more; --limit shows them."))?;
-    }
-    Ok(())
+    table.trim_fmt()
 }
 
 /// One event to a line, so that memory does not grow with their number.
