@@ -30,7 +30,7 @@ pub(crate) fn recover(f: &Fixture, config: &Config, reason: &str) -> Value {
     report
 }
 
-fn drop_slots(f: &Fixture) {
+pub(crate) fn drop_slots(f: &Fixture) {
     f.db.execute(
         "SELECT pg_drop_replication_slot(slot_name) FROM pg_replication_slots WHERE database = current_database()",
     );

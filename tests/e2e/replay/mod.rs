@@ -3,6 +3,7 @@
 mod holds;
 mod kept_start;
 mod log;
+mod recovered;
 mod table;
 pub(crate) mod verify;
 mod window;

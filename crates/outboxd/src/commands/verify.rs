@@ -63,18 +63,27 @@ pub(super) async fn execute(file: &ConfigFile, args: Args) -> anyhow::Result<Exi
     let faults = report.faults(deployment.config.delivery == Delivery::ExactlyOnce);
     let outcome = Outcome { source: if from_table { "table" } else { "log" }, faults, report };
     args.output.print(&outcome, describe(report, faults, !args.repair && audit.repairable() > 0))?;
-    repair.map(|()| if faults == 0 { ExitCode::SUCCESS } else { ExitCode::FAILURE })
+    let proves_nothing = report.events == 0 && report.uncompared_recovery.is_some();
+    repair.map(|()| if faults == 0 && !proves_nothing { ExitCode::SUCCESS } else { ExitCode::FAILURE })
 }
 
 fn describe(report: &Report, faults: u64, suggest_repair: bool) -> String {
     let source = report.from.map_or_else(|| "the table".to_owned(), |lsn| format!("the log since {lsn}"));
     let mut lines = vec![format!("Compared {} events from {source} with Kafka.", report.events)];
+    lines.extend(
+        (report.recovered > 0).then(|| format!("The first {} are from the last recovery.", report.recovered)),
+    );
     let counts = [
         (report.matched, "match", None),
         (report.missing, "missing", Some(Finding::Missing)),
         (report.different, "different", Some(Finding::Different)),
         (report.out_of_order, "out of order", Some(Finding::OutOfOrder)),
         (report.unroutable, "give no record", Some(Finding::Unroutable)),
+        (
+            report.reused_id,
+            "have the id of a different event, so an inbox drops them",
+            Some(Finding::ReusedId),
+        ),
         (report.repeated, "repeated", Some(Finding::Repeated)),
         (report.in_flight, "in flight", None),
         (report.parked, "parked", None),
@@ -91,7 +100,14 @@ fn describe(report: &Report, faults: u64, suggest_repair: bool) -> String {
         lines.extend(report.examples.iter().filter(|example| Some(example.finding) == finding).map(example));
     }
     lines.extend(report.absent_topics.iter().map(|topic| format!("Topic {topic} does not exist.")));
+    lines.extend(report.uncompared_recovery.map(|at| {
+        format!("The events recovered at {at:.0} are no longer in the replay window, and were not compared.")
+    }));
     lines.push(match faults {
+        0 if report.events == 0 && report.from.is_some() => {
+            "Nothing was compared. With --from-table, the rows in the table are.".to_owned()
+        }
+        0 if report.events == 0 => "Nothing was compared.".to_owned(),
         0 => "No faults.".to_owned(),
         _ if suggest_repair => format!("Faults: {faults}. With --repair, the missing events are published."),
         _ => format!("Faults: {faults}."),

@@ -35,7 +35,13 @@ impl RowKey {
     }
 }
 
-/// Whether `after_publish` sets this column.
+impl crate::Outbox {
+    /// Whether `after_publish` sets this column.
+    pub(crate) fn is_marker(&self, column: &str) -> bool {
+        assigns(&self.config, column)
+    }
+}
+
 pub(super) fn assigns(outbox: &Outbox, column: &str) -> bool {
     let AfterPublish::Set(assignments) = &outbox.after_publish else { return false };
     targets(assignments).any(|target| target.eq_ignore_ascii_case(column))

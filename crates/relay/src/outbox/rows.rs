@@ -2,12 +2,27 @@
 
 use futures_util::{Stream, TryStreamExt, future};
 use outboxd_connect::{Sql, quote_ident};
+use tokio_postgres::types::Type;
 use tokio_postgres::{Client, SimpleQueryMessage, SimpleQueryRow};
 
 use super::{Outbox, filter};
+use crate::catalog::TableColumn;
 use crate::{Error, Result};
 
 impl Outbox {
+    pub(crate) fn timestamps(&self) -> impl Iterator<Item = &TableColumn> {
+        let types = [Type::TIMESTAMP.oid(), Type::TIMESTAMPTZ.oid()];
+        self.table
+            .iter()
+            .flat_map(|table| &table.columns)
+            .filter(move |column| types.contains(&column.type_oid))
+    }
+
+    /// The column that most likely says when a row was made: the first mandatory timestamp that is no marker.
+    pub(crate) fn creation_time(&self) -> Option<&str> {
+        self.timestamps().find(|it| it.not_null && !self.is_marker(&it.name)).map(|it| it.name.as_str())
+    }
+
     /// SQL for the table's rows that are this pipeline's: those that pass the mapping's filter and,
     /// where the publication has one, its row filter.
     pub async fn scope(&self, sql: &Sql, publication: &str) -> Result<String> {

@@ -107,7 +107,7 @@ impl Selection {
         let Some(row) = deployment.sql.query_opt(&query, &self.parameters(deployment)).await? else {
             return Ok(None);
         };
-        Ok(Some((entry(&row)?, store::stored_row(&row, row.try_get("tuple")?)?)))
+        Ok(Some((entry(&row)?, stored_row(&row)?)))
     }
 
     /// A drop that has been requested stands, since the leader may be carrying it out.
@@ -181,6 +181,11 @@ impl Receipt {
         let sent = (self.events - waiting - still_parked - dropped).max(0);
         Ok(Outcome { sent, dropped, still_parked, waiting, reason: row.try_get(3)? })
     }
+}
+
+/// Reads the columns `outbox`, `place`, `columns` and `tuple` of a parked or dropped event.
+pub(crate) fn stored_row(row: &Row) -> Result<StoredRow> {
+    store::stored_row(row, row.try_get("tuple")?)
 }
 
 fn entry(row: &Row) -> Result<Entry> {

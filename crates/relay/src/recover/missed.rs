@@ -21,10 +21,7 @@ impl Recovery {
         now: &Fingerprint,
     ) -> Result<(Counts, bool)> {
         let Self { deployment, state, outboxes, selection, .. } = self;
-        if let Some(slot) = old_slot
-            && slot.reaches_back
-            && stream_had_every_row
-            && selection.is_only_recent(outboxes)
+        if let Some(slot) = old_slot.filter(|slot| stream_had_every_row && self.may_serve_alone(slot))
             && let Some(from_log) = self.stage_log_alone(transaction, slot, start.consistent_point).await?
         {
             return Ok((Counts { from_log, ..Counts::default() }, true));
@@ -46,6 +43,11 @@ impl Recovery {
             log_is_whole = log.close().await && slot.reaches_back;
         }
         Ok((merge.finish().await?, log_is_whole))
+    }
+
+    /// Whether the slot reaches every missed event, if the stream had every row.
+    pub(super) fn may_serve_alone(&self, slot: &OldSlot) -> bool {
+        slot.reaches_back && self.selection.is_only_recent(&self.outboxes)
     }
 
     /// `None`, having staged nothing, if the log turns out to lack rows or columns.

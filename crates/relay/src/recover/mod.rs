@@ -11,6 +11,7 @@
 //! commits, the gap stands and no readable slot is touched. So an interrupted recovery can start over.
 
 mod diagnosis;
+mod estimate;
 mod identity;
 mod log;
 mod merge;
@@ -20,12 +21,13 @@ mod selection;
 
 use std::sync::Arc;
 
-use outboxd_checkpoint::State;
+pub use estimate::Estimate;
 use outboxd_checkpoint::history::Sample;
+use outboxd_checkpoint::{State, migrations};
 use outboxd_config::Config;
 use outboxd_connect::quote_literal;
 use outboxd_decoder::{Connection, CreatedSlot, Lsn, System};
-pub use publish::publish;
+pub use publish::{Published, publish};
 use serde::Serialize;
 
 use self::diagnosis::Diagnosis;
@@ -36,7 +38,8 @@ use crate::marking::owed;
 use crate::setup::tables::Known;
 use crate::setup::{self, checks, publication};
 use crate::slot::{self, Slot};
-use crate::{Deployment, Gap, Outboxes, Result};
+use crate::window::Recovered;
+use crate::{Deployment, Gap, Outboxes, Result, replay};
 
 /// A gap, with the right to close it. No relay leads until this is dropped.
 pub struct Recovery {
@@ -65,6 +68,9 @@ pub struct Report {
     pub from_log: u64,
     /// Rows left out because they are parked or were dropped.
     pub left_out: u64,
+    /// Where the staged events begin in the backfill.
+    #[serde(skip)]
+    first_row: u64,
     /// What cannot be known, in sentences.
     pub unknown: Vec<String>,
 }
@@ -86,15 +92,11 @@ impl Recovery {
         Ok(Some(Self { gap, deployment, state, system, guards_hold, outboxes, known, selection }))
     }
 
-    /// About how many of the tables' rows would be published.
-    pub async fn count_rows(&self) -> Result<u64> {
-        let Deployment { sql, config, .. } = &self.deployment;
-        let now = Fingerprint::take(sql, config, &self.state.publication).await?;
-        self.selection.count(sql, &self.outboxes, &now).await
-    }
-
     /// Leaves the pipeline ready to run, with the missed events first in line.
-    pub async fn stage(self) -> Result<Report> {
+    pub async fn stage(mut self) -> Result<Report> {
+        if migrations::version(&self.deployment.sql).await? < migrations::LATEST {
+            migrations::apply(&mut self.deployment.sql).await?;
+        }
         let Self { deployment, state, outboxes, known, .. } = &self;
         let Deployment { sql, name, .. } = deployment;
         checks::ensure_logical(sql).await?;
@@ -111,9 +113,7 @@ impl Recovery {
         let mut connection = deployment.replication().await?;
         let (slot, slot_created, start) = self.new_position(&mut connection).await?;
         let position = start.consistent_point;
-        // The diagnosis may be minutes old, and did not follow a table to its new name.
-        let stream_had_every_row = self.guards_hold
-            && known.fingerprint.verify(sql, &deployment.config, &state.publication).await?.is_ok();
+        let stream_had_every_row = self.stream_had_every_row().await?;
 
         let mut writer = deployment.duplicate().await?;
         let mut transaction = writer.sql.transaction().await?;
@@ -125,6 +125,12 @@ impl Recovery {
             .stage_missed(&mut transaction, old_slot.as_ref(), stream_had_every_row, &start, &fingerprint)
             .await?;
         setup::restart_at(&transaction, name, connection.system(), position, &fingerprint, sample).await?;
+        let staged = state.backfill_total..state.backfill_total + counts.from_tables + counts.from_log;
+        if !staged.is_empty() {
+            let recovered =
+                Recovered { at: replay::now(deployment).await?, position, kept: Some(staged.clone()) };
+            recovered.store(transaction.client(), name).await?;
+        }
         let log_has_every_row = log_is_whole && stream_had_every_row;
         if log_has_every_row {
             transaction.commit().await?;
@@ -133,6 +139,9 @@ impl Recovery {
             // be all that holds some events.
             let set_gap = "UPDATE outboxd.pipeline SET gap = $2 WHERE name = $1";
             transaction.execute(set_gap, &[name, &self.gap.reason]).await?;
+            transaction
+                .execute("UPDATE outboxd.pipeline SET window_floor = lsn WHERE name = $1", &[name])
+                .await?;
             transaction.commit().await?;
             slot::drop(sql, &deployment.replay_slot()).await?;
             sql.execute(set_gap, &[name, &None::<&str>]).await?;
@@ -150,8 +159,15 @@ impl Recovery {
             from_tables: counts.from_tables,
             from_log: counts.from_log,
             left_out: counts.left_out,
+            first_row: staged.start,
             unknown: self.unknown(log_is_whole, log_has_every_row, &fingerprint),
         })
+    }
+
+    /// Looks again, since the diagnosis may be minutes old and did not follow a table to its new name.
+    async fn stream_had_every_row(&self) -> Result<bool> {
+        let Self { deployment: Deployment { sql, config, .. }, state, known, .. } = self;
+        Ok(self.guards_hold && known.fingerprint.verify(sql, config, &state.publication).await?.is_ok())
     }
 
     /// A position and its snapshot, with the slot that serves from there and whether that is new. A slot

@@ -1,14 +1,10 @@
 //! Which of a table's rows may have been missed. In doubt, a row is.
 
 use outboxd_checkpoint::State;
-use outboxd_config::AfterPublish;
 use outboxd_decoder::System;
 use tokio_postgres::Client;
 
-use crate::catalog::Table;
 use crate::guard::Fingerprint;
-use crate::marking::RowKey;
-use crate::outbox::reading_error;
 use crate::window::{self, ALL_ROWS, LogPoint};
 use crate::{Deployment, Outbox, Outboxes, Result, setup};
 
@@ -64,15 +60,9 @@ impl Selection {
             && outboxes.tables().all(|(_, table)| self.known.tables.contains_key(&table.name))
     }
 
-    pub(super) async fn count(&self, sql: &Client, outboxes: &Outboxes, now: &Fingerprint) -> Result<u64> {
-        let mut total = 0;
-        for (outbox, Table { name, .. }) in outboxes.tables() {
-            let query = format!("SELECT count(*) FROM {name} WHERE {}", self.condition(outbox, now)?);
-            let rows: i64 =
-                sql.query_one_scalar(&query, &[]).await.map_err(|error| reading_error(name, error))?;
-            total += rows as u64;
-        }
-        Ok(total)
+    /// Whether the selection leaves out the table's rows that were sent: it can read their marker, or the table is new.
+    pub(super) fn leaves_out_sent_rows(&self, outbox: &Outbox) -> Result<bool> {
+        Ok(!self.known.tables.contains_key(&*outbox.name) || unmarked(outbox)? != ALL_ROWS)
     }
 
     /// A backfill with holes cannot go on. Every row is selected in its place.
@@ -97,15 +87,11 @@ pub(super) async fn backfill_is_whole(deployment: &Deployment, state: &State) ->
 /// SQL that leaves out the rows marked as sent. `pending` can tell them only if it reads nothing but
 /// the marker: the stream pays it no heed, so a row that fails it for another reason is still owed.
 fn unmarked(outbox: &Outbox) -> Result<String> {
-    let (Some(table), Some(pending), AfterPublish::Set(_)) =
-        (&outbox.table, &outbox.config.pending, &outbox.config.after_publish)
-    else {
+    let (Some(table), Some(pending)) = (&outbox.table, &outbox.config.pending) else {
         return Ok(ALL_ROWS.to_owned());
     };
-    let keyless = Table { key: Vec::new(), ..table.clone() };
-    let untouched = RowKey::new(&keyless, &outbox.config, &outbox.current_shape()?.columns).columns;
     let mut read = table.columns.iter().filter(|column| mentions(pending, &column.name)).peekable();
-    let reads_only_marker = read.peek().is_some() && read.all(|column| !untouched.contains(&column.name));
+    let reads_only_marker = read.peek().is_some() && read.all(|column| outbox.is_marker(&column.name));
     Ok(if reads_only_marker {
         format!("{} IS NOT FALSE", setup::pending(outbox))
     } else {

@@ -8,7 +8,7 @@ use super::range::Range;
 use super::request::{Cursor, Routed};
 use super::sender::Sender;
 use super::sent::Sent;
-use super::{Prefix, Request, Summary, count, id_of};
+use super::{Prefix, Request, Summary, count};
 use crate::verify::{self, topics::Inspector};
 use crate::{Deployment, Error, Event, Item, Result, Scratch, printable, window};
 
@@ -96,7 +96,7 @@ impl Attempt<'_> {
     /// `false`, having sent nothing, if the rows said to be sent are not the table's first any more.
     async fn send_all(&mut self, range: &Range) -> Result<bool> {
         let (selection, done) = (self.request.selection.clone(), self.request.sent.unwrap_or_default());
-        let sent = Sent::load(self.deployment, range.is_table()).await?;
+        let sent = Sent::load(self.deployment, range).await?;
         let mut reading = Reading { range, sent, ends: HashMap::default(), prefix: Prefix::default(), done };
         let (mut events, mut scratch) = (range.read(self.deployment).await?, Scratch::default());
         events.extend_to(self.holds.last_position());
@@ -133,7 +133,7 @@ impl Attempt<'_> {
                 Box::pin(reading.sent.await_past(self.deployment, position)).await?;
             }
         }
-        if let Some(withheld) = reading.sent.withheld(event, id_of(&routed)) {
+        if let Some(withheld) = reading.sent.withheld(event, &routed) {
             self.summary.count_withheld(withheld);
             return Ok(());
         }
@@ -171,7 +171,7 @@ impl Attempt<'_> {
                     )));
                 }
                 // What was parked may have been sent since.
-                reading.sent = Sent::load(self.deployment, false).await?;
+                reading.sent = Sent::load(self.deployment, reading.range).await?;
             }
         }
         reading.ends.insert(topic.to_owned(), self.end_for(Some(topic), reading.range));

@@ -11,7 +11,7 @@ use outboxd_connect::Sql;
 use outboxd_decoder::Lsn;
 use tokio_postgres::SimpleQueryRow;
 
-use crate::backfill::{open_snapshot, values};
+use crate::backfill::{Backfill, open_snapshot, values};
 use crate::guard::Fingerprint;
 use crate::slot::SlotCopy;
 use crate::{Deployment, Error, Event, Feed, Item, Outboxes, Place, Result, Shape, Source};
@@ -63,6 +63,8 @@ pub(crate) struct Limits {
 }
 
 pub(crate) struct Log {
+    /// Events that a recovery staged. They come before those of the feed.
+    pub(super) recovered: Option<Backfill>,
     feed: Feed,
     limits: Limits,
     reached: Position,
@@ -90,11 +92,14 @@ impl Log {
         let SlotCopy { name, connection, .. } = copy;
         let feed =
             deployment.read_log(connection, &name, &state.publication, from, outboxes, fingerprint).await?;
-        Ok(Self { feed, limits, reached: from, confirmed: from.lsn, sentinel })
+        Ok(Self { recovered: None, feed, limits, reached: from, confirmed: from.lsn, sentinel })
     }
 
     #[inline]
     async fn next(&mut self) -> Result<Option<Item<'_>>> {
+        if let Some(recovered) = &mut self.recovered {
+            return recovered.next().await;
+        }
         let limits = &mut self.limits;
         if self.reached >= limits.end {
             return Ok(None);
@@ -120,6 +125,12 @@ impl Log {
         if self.sentinel.is_closed() {
             return Err(Error::Transient("Postgres closed the connection".into()));
         }
+        if let Some(recovered) = &mut self.recovered
+            && recovered.fill().await.map_err(no_longer_kept)?
+        {
+            return Ok(true);
+        }
+        self.recovered = None;
         if self.reached.lsn.since(self.confirmed) >= CONFIRM_BYTES {
             self.confirmed = self.reached.lsn;
             self.feed.feedback().confirm(self.confirmed);
@@ -135,6 +146,16 @@ fn unreadable(error: Error) -> Error {
             "this part of the log cannot be read again: {}. Start later, or use --from-table",
             gap.reason
         )),
+        other => other,
+    }
+}
+
+fn no_longer_kept(error: Error) -> Error {
+    match error {
+        Error::Gap(_) => Error::Failed("the replay window has just moved past the recovered events; try again".into()),
+        Error::Config(_) => Error::Failed(
+            "the recovered events do not fit this configuration; give a start with --from-lsn, or use --from-table".into(),
+        ),
         other => other,
     }
 }

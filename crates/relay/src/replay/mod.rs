@@ -84,14 +84,14 @@ pub struct Replay {
 
 /// Reads the range and sends nothing.
 async fn count(deployment: &Deployment, range: &Range, selection: &Selection) -> Result<Summary> {
-    let sent = Sent::load(deployment, range.is_table()).await?;
+    let sent = Sent::load(deployment, range).await?;
     let (mut events, mut scratch, mut summary) =
         (range.read(deployment).await?, Scratch::default(), Summary::default());
     while events.fill().await? {
         while let Some(item) = events.next().await? {
             let Item::Event(event) = item else { continue };
             let Some(routed) = selection.route(&event, &mut scratch) else { continue };
-            match (sent.withheld(&event, id_of(&routed)), routed) {
+            match (sent.withheld(&event, &routed), routed) {
                 (Some(withheld), _) => summary.count_withheld(withheld),
                 (None, Err(_)) => summary.unsendable += 1,
                 (None, Ok(record)) => match summary.topics.get_mut(record.topic) {

@@ -9,6 +9,7 @@ use serde::{Deserialize, Serialize};
 
 use super::events::{Events, Limits, Log, Rows};
 use super::{Bound, Hold, Span};
+use crate::backfill::Backfill;
 use crate::slot::SlotCopy;
 use crate::window::{self, ALL_ROWS, LogPoint, Reach, Window};
 use crate::{Deployment, Error, Outboxes, Result, setup};
@@ -58,12 +59,11 @@ enum Kind {
         state: Box<State>,
         limits: Limits,
         pin: Option<SlotCopy>,
+        /// The rows of the backfill that come before the log's events.
+        recovered: Option<std::ops::Range<u64>>,
     },
     /// The conditions are those of the tables, in their order.
-    Table {
-        conditions: Vec<String>,
-        snapshot: Option<(String, Sql)>,
-    },
+    Table { conditions: Vec<String>, snapshot: Option<(String, Sql)> },
 }
 
 impl Range {
@@ -86,6 +86,21 @@ impl Range {
         match &self.kind {
             Kind::Log { limits, .. } => Some(limits.end),
             Kind::Table { .. } => None,
+        }
+    }
+
+    /// The publication through which the log is read.
+    pub(crate) fn publication(&self) -> Option<&str> {
+        match &self.kind {
+            Kind::Log { state, .. } => Some(&state.publication),
+            Kind::Table { .. } => None,
+        }
+    }
+
+    /// Has a reading of the log give these rows of the backfill first.
+    pub(crate) fn begin_with(&mut self, rows: std::ops::Range<u64>) {
+        if let Kind::Log { recovered, .. } = &mut self.kind {
+            *recovered = Some(rows);
         }
     }
 
@@ -126,10 +141,12 @@ impl Range {
         condition: impl Fn(&outboxd_config::Outbox) -> &str,
     ) -> Result<Events> {
         match &self.kind {
-            Kind::Log { state, limits, pin } => {
+            Kind::Log { state, limits, pin, recovered } => {
                 let source = pin.as_ref().map_or_else(|| deployment.replay_slot(), |pin| pin.name.clone());
                 let copy = SlotCopy::take(deployment, &source).await?;
-                Ok(Events::Log(Box::new(Log::open(deployment, state, &self.outboxes, copy, *limits).await?)))
+                let mut log = Log::open(deployment, state, &self.outboxes, copy, *limits).await?;
+                log.recovered = recovered.clone().map(|rows| Backfill::new(deployment, &self.outboxes, rows));
+                Ok(Events::Log(Box::new(log)))
             }
             Kind::Table { conditions, snapshot } => {
                 let queries = self.outboxes.tables().zip(conditions).map(|((outbox, _), known)| {
@@ -190,7 +207,7 @@ async fn plan_log(deployment: &Deployment, span: &Span) -> Result<(Start, Kind)>
         return Err(Error::Config("the end lies before the start".into()));
     }
     let limits = Limits { from: start.position(), since: start.since, end, until };
-    Ok((start, Kind::Log { state: Box::new(state), limits, pin: None }))
+    Ok((start, Kind::Log { state: Box::new(state), limits, pin: None, recovered: None }))
 }
 
 /// The start that a standing hold found for this time. The checkpoint that gave it may have been thinned out since.

@@ -19,6 +19,8 @@ const HEADER: &str = "outboxd-replay";
 
 /// A replay cannot park, so it waits at least this long for a topic, however short `parking.topic_grace` is.
 const SHORTEST_GRACE: Duration = Duration::from_secs(10);
+/// How long the oldest record may go unacknowledged. librdkafka itself would retry it for ever.
+const STALL: Duration = Duration::from_secs(30);
 const LAST_CHANCE: Duration = Duration::from_secs(3);
 /// How far a limited rate may make up for lost time.
 const BURST: Duration = Duration::from_millis(20);
@@ -144,10 +146,19 @@ impl<T> Sender<T> {
     }
 
     async fn wait_while(&mut self, busy: impl Fn(&Self) -> bool) -> Result<()> {
+        let (mut unacknowledged, mut moved_at) = (self.ledger.len(), Instant::now());
         while busy(self) {
             self.publisher.hurry();
             self.publisher.activity().await;
             self.collect()?;
+            if self.ledger.len() < unacknowledged {
+                (unacknowledged, moved_at) = (self.ledger.len(), Instant::now());
+            } else if moved_at.elapsed() > STALL {
+                self.failed = true;
+                return Err(Error::Transient(format!(
+                    "Kafka has not acknowledged a record for {STALL:?}; `outboxd check` looks for the cause"
+                )));
+            }
         }
         Ok(())
     }

@@ -1,17 +1,27 @@
 //! What the relay has sent: everything before its stored position, less what it parked or dropped.
+//!
+//! An event that was parked from the stream is known by its position. One that was parked from a backfill or a
+//! recovery has none, although the log may hold it, and neither has a row that is read from its table. Those are
+//! known by their id and also by their content, since either can change: the id with the mapping, and the
+//! content with an update of the row.
 
+use std::hash::BuildHasher;
 use std::pin::pin;
 use std::time::{Duration, Instant};
 
 use foldhash::HashMap;
+use foldhash::quality::FixedState;
 use futures_util::TryStreamExt;
 use outboxd_checkpoint::{Position, State};
 use tokio::time::sleep;
 use tokio_postgres::types::ToSql;
-use xxhash_rust::xxh3::{xxh3_64, xxh3_64_with_seed};
 
+use super::id_of;
+use super::range::Range;
+use super::request::Routed;
+use crate::parking::desk::stored_row;
 use crate::slot::Slot;
-use crate::{Deployment, Error, Event, Result};
+use crate::{Deployment, Error, Event, Outboxes, Result};
 
 pub(super) const POLL: Duration = Duration::from_millis(25);
 /// How long a running relay may stand still before those who wait for it give up.
@@ -25,41 +35,77 @@ pub(crate) enum Withheld {
     Dropped,
 }
 
+/// The ways in which a parked or dropped event is recognised.
+#[derive(Hash)]
+enum Feature<'a> {
+    Position(&'a [u8]),
+    Id { outbox: &'a str, id: &'a [u8] },
+    Content { outbox: &'a str, id: Option<&'a [u8]>, key: Option<&'a [u8]>, value: Option<&'a [u8]> },
+}
+
+impl<'a> Feature<'a> {
+    /// Leaves out the topic, which `--to-topic` replaces.
+    fn content(outbox: &'a str, routed: &'a Routed<'_>) -> Self {
+        let (key, value) =
+            routed.as_ref().map_or_else(|it| (it.key.as_deref(), None), |it| (it.key, it.value));
+        Self::Content { outbox, id: id_of(routed), key, value }
+    }
+
+    fn digest(&self) -> u64 {
+        FixedState::default().hash_one(self)
+    }
+}
+
 pub(crate) struct Sent {
     pub(crate) state: State,
-    /// By a digest of the position or, for rows of a table, which have none, of the outbox and id.
+    /// By the digests of their features.
     withheld: HashMap<u64, Withheld>,
-    by_id: bool,
+    outboxes: Outboxes,
+    /// The one through which the log is being read. `None` for the rows of a table.
+    publication: Option<String>,
 }
 
 impl Sent {
-    pub(crate) async fn load(deployment: &Deployment, from_table: bool) -> Result<Self> {
-        let state = deployment.ready_state().await?;
-        let mut sent = Self { state, withheld: HashMap::default(), by_id: from_table };
+    /// Loads what is needed to judge the events of `range`.
+    pub(crate) async fn load(deployment: &Deployment, range: &Range) -> Result<Self> {
+        let mut sent = Self {
+            state: deployment.ready_state().await?,
+            withheld: HashMap::default(),
+            outboxes: range.outboxes.clone(),
+            publication: range.publication().map(str::to_owned),
+        };
         sent.read_withheld(deployment, 0).await?;
         Ok(sent)
     }
 
+    /// The relay has dealt with every event before this position. A recovery stores a position past the events
+    /// that it has staged, so no position counts while the backfill lasts.
     pub(crate) fn until(&self) -> Position {
-        self.state.progress.position
+        let State { progress, backfill_total, .. } = &self.state;
+        if progress.backfill < *backfill_total { Position::default() } else { progress.position }
     }
 
     #[inline]
-    pub(crate) fn withheld(&self, event: &Event<'_>, id: Option<&[u8]>) -> Option<Withheld> {
+    pub(crate) fn withheld(&self, event: &Event<'_>, routed: &Routed<'_>) -> Option<Withheld> {
         if self.withheld.is_empty() {
             return None;
         }
-        let by_position = event.place.position().map(|position| xxh3_64(&position.encode()));
-        self.withheld.get(&by_position.unwrap_or_else(|| identity(&event.shape.outbox, id))).copied()
+        let (outbox, position) = (&*event.shape.outbox, event.place.position().map(|it| it.encode()));
+        let features = [
+            position.as_ref().map(|position| Feature::Position(position)),
+            id_of(routed).map(|id| Feature::Id { outbox, id }),
+            Some(Feature::content(outbox, routed)),
+        ];
+        features.iter().flatten().find_map(|it| self.withheld.get(&it.digest())).copied()
     }
 
     /// Waits until the relay has dealt with the event at `position`.
     pub(super) async fn await_past(&mut self, deployment: &Deployment, position: Position) -> Result<()> {
         let (known, mut moved_at) = (self.state.progress.parked, Instant::now());
         while self.until() <= position {
-            let (before, running) = (self.until(), is_running(deployment, &self.state).await?);
+            let (before, running) = (self.state.progress, is_running(deployment, &self.state).await?);
             self.state = deployment.ready_state().await?;
-            if self.until() != before {
+            if self.state.progress != before {
                 moved_at = Instant::now();
             } else if moved_at.elapsed() > if running { PATIENCE } else { RECONNECTING } {
                 return Err(Error::Failed(format!(
@@ -75,26 +121,36 @@ impl Sent {
     }
 
     async fn read_withheld(&mut self, deployment: &Deployment, after: i64) -> Result<()> {
-        let query = "SELECT outbox, event_id, position, dropped FROM (
-                SELECT pipeline, seq, outbox, event_id, position, false AS dropped FROM outboxd.parked
-                UNION ALL SELECT pipeline, seq, outbox, event_id, position, true FROM outboxd.dropped) withheld
+        // A position counts the events of its transaction, and another publication may count them differently.
+        let by_position = self.publication.as_ref() == Some(&self.state.publication);
+        let query = "SELECT dropped, outbox, event_id, place, columns, CASE WHEN $4 THEN position END AS position,
+                CASE WHEN NOT $4 OR position IS NULL THEN tuple END AS tuple
+            FROM (SELECT pipeline, seq, outbox, event_id, place, columns, position, tuple, false AS dropped FROM outboxd.parked
+                UNION ALL SELECT pipeline, seq, outbox, event_id, place, columns, position, tuple, true FROM outboxd.dropped) withheld
             WHERE pipeline = $1 AND seq > $2 AND seq <= $3";
-        let parameters: [&(dyn ToSql + Sync); 3] = [&deployment.name, &after, &self.state.progress.parked];
+        let parameters: [&(dyn ToSql + Sync); 4] =
+            [&deployment.name, &after, &self.state.progress.parked, &by_position];
         let mut rows = pin!(deployment.sql.query_raw(query, parameters).await?);
+        let mut scratch = outboxd_router::Scratch::default();
         while let Some(row) = rows.try_next().await? {
-            let digest = match self.by_id {
-                true => Some(identity(row.try_get(0)?, row.try_get(1)?)),
-                false => row.try_get::<_, Option<&str>>(2)?.map(|position| xxh3_64(position.as_bytes())),
-            };
-            let fate = if row.try_get(3)? { Withheld::Dropped } else { Withheld::Parked };
-            self.withheld.extend(digest.map(|digest| (digest, fate)));
+            let fate = if row.try_get("dropped")? { Withheld::Dropped } else { Withheld::Parked };
+            let mut withhold = |known_by: Feature<'_>| _ = self.withheld.insert(known_by.digest(), fate);
+            if let Some(position) = row.try_get::<_, Option<&str>>("position")? {
+                withhold(Feature::Position(position.as_bytes()));
+                continue;
+            }
+            let stored = stored_row(&row)?;
+            if let Some(id) = row.try_get("event_id")? {
+                withhold(Feature::Id { outbox: &stored.outbox, id });
+            }
+            if let Ok(shape) = self.outboxes.stored_shape(&stored.outbox, &stored.columns)
+                && let Some(routed) = shape.router.route(&stored.values()?, &mut scratch).transpose()
+            {
+                withhold(Feature::content(&stored.outbox, &routed));
+            }
         }
         Ok(())
     }
-}
-
-fn identity(outbox: &str, id: Option<&[u8]>) -> u64 {
-    xxh3_64_with_seed(id.unwrap_or_default(), xxh3_64(outbox.as_bytes()))
 }
 
 pub(super) async fn is_running(deployment: &Deployment, state: &State) -> Result<bool> {

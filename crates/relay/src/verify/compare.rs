@@ -9,7 +9,7 @@ use rdkafka::message::BorrowedMessage;
 
 use super::expected::Expected;
 use super::keys::{Fate, NO_EVENT, Trace, Verdict, Walk};
-use super::matching::{Matching, Pair};
+use super::matching::{Matching, Pair, reusing_the_id};
 use super::report::{Example, Finding, Findings, Report};
 use super::sighting::{ANY_PARTITION, Kind, NULL, Sighting, digest};
 use super::sorter::Sorter;
@@ -64,7 +64,12 @@ pub(super) fn compare(
             };
             this.fronts[index as usize][record.partition as usize].first.get_or_insert(record.order);
             match place {
-                Some(fate) => this.note_stranger(record, fate),
+                Some(fate) => {
+                    if record.kind == Kind::Original && record.id != NULL {
+                        sightings.push(Sighting { kind: Kind::Earlier, ..record })?;
+                    }
+                    this.note_stranger(record, fate)
+                }
                 None if record.id == NULL => this.by_content.push(record.by_content()),
                 None => sightings.push(record),
             }
@@ -118,6 +123,9 @@ impl Comparison {
     fn pair_all(&mut self, sightings: Sorter, try_content: bool) -> Result<()> {
         let (mut group, mut matching) = (Vec::<Sighting>::new(), Matching::default());
         let mut close = |group: &mut Vec<Sighting>| {
+            for event in reusing_the_id(group) {
+                self.findings.note(event.order, Example::new(Finding::ReusedId, None, None));
+            }
             matching.pair_up(group);
             group.clear();
             for pair in &matching.pairs {

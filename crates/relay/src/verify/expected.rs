@@ -13,12 +13,12 @@ use super::report::{Example, Finding, Findings};
 use super::sighting::{ANY_PARTITION, Kind, NULL, Sighting, digest};
 use super::sorter::Sorter;
 use super::topics::{Inspector, Topic};
+use crate::replay::Selection;
 use crate::replay::events::{Events, Limits, Log};
 use crate::replay::range::{Range, inserted};
 use crate::replay::sent::{Sent, Withheld};
-use crate::replay::{Selection, id_of};
 use crate::slot::SlotCopy;
-use crate::{Deployment, Error, Item, Result, Scratch, printable, window};
+use crate::{Deployment, Error, Item, Place, Result, Scratch, printable, window};
 
 /// Postgres flushes an asynchronous commit within three times `wal_writer_delay`.
 const FLUSH_WAIT: Duration = Duration::from_secs(1);
@@ -47,17 +47,23 @@ impl Expected {
         progress: &dyn Fn(u64),
     ) -> Result<()> {
         let (mut scratch, mut numbers) = (Scratch::default(), 0..);
-        let (mut first, mut is_stamped) = (None, false);
+        let (mut first, mut is_stamped, mut has_rows) = (None, false, false);
+        let reads_log = matches!(events, Events::Log(_));
         while events.fill().await? {
             while let Some(item) = events.next().await? {
                 let Item::Event(event) = item else { continue };
                 let (number, origin) = (numbers.next().unwrap_or_default(), event.place.origin());
                 first = first.or(origin.copied());
+                has_rows |= origin.is_none();
                 let Some(routed) = selection.route(&event, &mut scratch) else { continue };
                 self.findings.report.events += 1;
-                let is_ahead =
-                    sent.zip(origin).is_some_and(|(sent, origin)| Position::before(origin) >= sent.until());
-                let kind = match sent.and_then(|sent| sent.withheld(&event, id_of(&routed))) {
+                let is_recovered = origin.is_none() && reads_log;
+                self.findings.report.recovered += u64::from(is_recovered);
+                let is_ahead = sent.is_some_and(|sent| match event.place {
+                    Place::Log { origin, .. } => Position::before(&origin) >= sent.until(),
+                    Place::Table { row } => is_recovered && row >= sent.state.progress.backfill,
+                });
+                let kind = match sent.and_then(|sent| sent.withheld(&event, &routed)) {
                     Some(Withheld::Parked) => Kind::Parked,
                     Some(Withheld::Dropped) => Kind::Dropped,
                     None if is_ahead => Kind::InFlight,
@@ -84,7 +90,8 @@ impl Expected {
         }
         if let Some(first) = first {
             self.positions.start = Position::before(&first);
-            self.since = (!is_stamped).then(|| (first.committed_at / 1000 - CLOCK_SKEW_MS).max(0));
+            self.since =
+                (!is_stamped && !has_rows).then(|| (first.committed_at / 1000 - CLOCK_SKEW_MS).max(0));
         }
         Ok(())
     }

@@ -62,7 +62,7 @@ impl Matching {
         let is_unsent = group.iter().any(|it| it.kind == Kind::Unsent);
         for alike in group.chunk_by(|a, b| a.content() == b.content()) {
             let first = pairs.len();
-            for event in alike.iter().filter(|it| !it.kind.is_record() && it.kind != Kind::Unsent) {
+            for event in alike.iter().filter(|it| it.kind.is_event()) {
                 let kind = if is_unsent && event.kind == Kind::Due { Kind::InFlight } else { event.kind };
                 pairs.push(Pair {
                     event: Sighting { kind, ..*event },
@@ -88,6 +88,20 @@ impl Matching {
             });
         }
     }
+}
+
+/// The events of `group` that a consumer would drop as repeats of a different, earlier event of their topic.
+pub(super) fn reusing_the_id(group: &[Sighting]) -> Vec<Sighting> {
+    let reaches_kafka =
+        |it: &&Sighting| it.kind == Kind::Earlier || it.kind.is_event() && it.kind != Kind::Dropped;
+    if group.iter().filter(reaches_kafka).nth(1).is_none() {
+        return Vec::new();
+    }
+    let mut bearers: Vec<_> = group.iter().filter(reaches_kafka).copied().collect();
+    bearers.sort_by_key(|it| (it.topic, it.kind.is_event(), it.order));
+    let by_topic = bearers.chunk_by(|a, b| a.topic == b.topic);
+    let later = by_topic.flat_map(|all| all.iter().filter(|it| it.content() != all[0].content()));
+    later.filter(|it| it.kind.is_event()).copied().collect()
 }
 
 #[cfg(test)]

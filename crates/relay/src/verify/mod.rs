@@ -25,6 +25,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::Duration;
 
+use jiff::Timestamp;
 use outboxd_checkpoint::Position;
 use outboxd_decoder::Lsn;
 use outboxd_publisher::Precautions;
@@ -38,8 +39,9 @@ use crate::replay::hold::Holds;
 use crate::replay::range::Range;
 use crate::replay::sender::Sender;
 use crate::replay::sent::Sent;
-use crate::replay::{Bound, Selection, Span, id_of};
+use crate::replay::{self, Bound, Selection, Span, id_of};
 use crate::slot::SlotCopy;
+use crate::window::Recovered;
 use crate::{Deployment, Error, Event, Gap, Item, Result, Scratch, printable, slot};
 
 const PROGRESS_INTERVAL: Duration = Duration::from_millis(100);
@@ -96,12 +98,18 @@ impl<'a> Audit<'a> {
         };
         range.pin(deployment).await?;
         let mut expected = Expected::default();
+        if !range.is_table() {
+            expected.positions.start = range.start.lsn.into();
+            if request.from.is_none() {
+                expected.findings.report.uncompared_recovery = add_recovered(deployment, &mut range).await?;
+            }
+        }
         expected.positions.end = match range.end() {
             Some(end) => end,
             None if relays_slot.is_some() => expected::visible_end(deployment).await?.into(),
             None => Lsn(u64::MAX).into(),
         };
-        let sent = if state.is_some() { Some(Sent::load(deployment, range.is_table()).await?) } else { None };
+        let sent = if state.is_some() { Some(Sent::load(deployment, &range).await?) } else { None };
         match (relays_slot, &sent) {
             (Some(copy), Some(sent)) => {
                 let end = expected.positions.end.lsn;
@@ -212,7 +220,7 @@ pub(crate) async fn keys_in_doubt(
 ) -> Result<u64> {
     let topics = if selection.to_topic.is_some() { &selection.topics } else { compacted };
     let selection = Selection { topics: topics.to_vec(), ..selection.clone() };
-    let (inspector, sent) = (Inspector::connect(deployment).await?, Sent::load(deployment, true).await?);
+    let (inspector, sent) = (Inspector::connect(deployment).await?, Sent::load(deployment, range).await?);
     let mut expected = Expected::default();
     expected.positions.end = Position::from(Lsn(u64::MAX));
     expected.read(range.read(deployment).await?, (&selection, Some(&sent)), &inspector, &|_| {}).await?;
@@ -235,6 +243,18 @@ async fn compare(
             Err(_) => progress("records read", records.load(Ordering::Relaxed)),
         }
     }
+}
+
+/// Begins the range with the events of the last recovery, if the window starts with them. If it has lost them
+/// sooner than `replay.window` would suggest, this returns the time of that recovery.
+async fn add_recovered(deployment: &Deployment, range: &mut Range) -> Result<Option<Timestamp>> {
+    let Some(Recovered { at, position, kept }) = Recovered::load(deployment).await? else { return Ok(None) };
+    if let Some(rows) = kept.filter(|_| range.start.lsn == position) {
+        range.begin_with(rows);
+        return Ok(None);
+    }
+    let age = replay::now(deployment).await?.duration_since(at).unsigned_abs();
+    Ok((range.start.lsn >= position && age < deployment.config.replay.window).then_some(at))
 }
 
 async fn find_gap(deployment: &Deployment) -> Result<Option<Gap>> {

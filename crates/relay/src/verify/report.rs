@@ -2,6 +2,7 @@
 
 use std::collections::BTreeMap;
 
+use jiff::Timestamp;
 use outboxd_decoder::Lsn;
 use serde::Serialize;
 
@@ -14,6 +15,10 @@ pub struct Report {
     pub from: Option<Lsn>,
     /// In the database.
     pub events: u64,
+    /// Those of them that `recover` staged.
+    pub recovered: u64,
+    /// The time of a recent recovery whose events the window no longer holds.
+    pub uncompared_recovery: Option<Timestamp>,
     /// In Kafka as they should be.
     pub matched: u64,
     pub missing: u64,
@@ -22,6 +27,8 @@ pub struct Report {
     pub out_of_order: u64,
     /// The mapping gives no record for them, and they are not parked.
     pub unroutable: u64,
+    /// An earlier event of their topic has the same id and other content.
+    pub reused_id: u64,
     pub in_flight: u64,
     pub parked: u64,
     pub dropped: u64,
@@ -47,6 +54,7 @@ impl Report {
             + self.different
             + self.out_of_order
             + self.unroutable
+            + self.reused_id
             + repeated
     }
 }
@@ -58,6 +66,7 @@ pub enum Finding {
     Different,
     OutOfOrder,
     Unroutable,
+    ReusedId,
     Repeated,
 }
 
@@ -122,6 +131,7 @@ impl Findings {
             Finding::Different => &mut report.different,
             Finding::OutOfOrder => &mut report.out_of_order,
             Finding::Unroutable => &mut report.unroutable,
+            Finding::ReusedId => &mut report.reused_id,
             Finding::Repeated => &mut report.repeated,
         } += 1;
         let examples = self.examples.entry(example.finding).or_default();

@@ -27,10 +27,12 @@ pub(super) enum Kind {
     Original,
     /// A record that a replay or a repair sent.
     Replayed,
+    /// A record that the relay sent for an event before those that are checked. Only its id matters.
+    Earlier,
 }
 
 impl Kind {
-    const ALL: [Self; 7] = [
+    const ALL: [Self; 8] = [
         Self::Due,
         Self::InFlight,
         Self::Parked,
@@ -38,7 +40,12 @@ impl Kind {
         Self::Unsent,
         Self::Original,
         Self::Replayed,
+        Self::Earlier,
     ];
+
+    pub(super) fn is_event(self) -> bool {
+        matches!(self, Self::Due | Self::InFlight | Self::Parked | Self::Dropped)
+    }
 
     pub(super) fn is_record(self) -> bool {
         matches!(self, Self::Original | Self::Replayed)

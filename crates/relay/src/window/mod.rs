@@ -8,6 +8,7 @@
 //! Nobody streams from the trailing slot. A replay takes a temporary copy of it. Past the window
 //! only the table's rows are left, and [`committed_after`] says which of them may be wanted.
 
+mod recovered;
 mod rows;
 pub(crate) mod upkeep;
 
@@ -17,6 +18,7 @@ use jiff::Timestamp;
 use outboxd_checkpoint::history::{self, Checkpoint};
 use outboxd_checkpoint::{State, read_lsn};
 use outboxd_decoder::Lsn;
+pub(crate) use recovered::Recovered;
 pub use rows::{ALL_ROWS, LogPoint, committed_after};
 use serde::Serialize;
 use tokio_postgres::Client;

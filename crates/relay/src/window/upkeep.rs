@@ -11,7 +11,7 @@ use outboxd_checkpoint::history;
 use outboxd_connect::quote_literal;
 use outboxd_decoder::Lsn;
 
-use super::{Closed, log_end, trailing_slot};
+use super::{Closed, log_end, recovered, trailing_slot};
 use crate::alarms::{Alarms, Cause};
 use crate::replay::{self, Hold};
 use crate::slot::{self, Slot};
@@ -80,7 +80,9 @@ impl Upkeep {
     pub(crate) async fn tend(&mut self, deployment: &Deployment) -> Result<()> {
         let holds = replay::standing(deployment).await?;
         self.alarms.set(Cause::ReplayWindow, "holds", danger_to(deployment, &holds).await?);
-        let Some(trailing) = self.ensure_slot(deployment).await? else { return Ok(()) };
+        let trailing = self.ensure_slot(deployment).await;
+        recovered::expire(deployment).await?;
+        let Some(trailing) = trailing? else { return Ok(()) };
         let Some(leading) = Slot::find(&deployment.sql, &self.leading).await? else { return Ok(()) };
         if let Some((from, confirmed)) = trailing.confirmed.zip(leading.confirmed) {
             self.move_on(deployment, from, confirmed).await?;
