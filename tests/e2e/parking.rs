@@ -343,7 +343,7 @@ fn without_parking_the_relay_stops_at_the_first_bad_event_and_loses_nothing() {
     });
 }
 
-/// One broker serves all three parts, since it takes seconds to start.
+/// One broker serves all the parts, since it takes seconds to start.
 #[test]
 fn on_a_broker_with_acls() {
     let kafka = Kafka::builder().listener("SASL_PLAINTEXT").sasl_user("relay", "secret").authorizer().start();
@@ -387,4 +387,41 @@ fn on_a_broker_with_acls() {
     f.kafka.alter_topic(&events, &ROOMY);
     config.run(&["parked", "retry"]).success();
     f.delivered();
+
+    // A compacted topic gets its events even where the relay may not fence former leaders.
+    let grant = |rule: &str| {
+        f.kafka.acls(
+            &format!("--add --allow-principal User:relay --operation All {rule}")
+                .split(' ')
+                .collect::<Vec<_>>(),
+        )
+    };
+    let compacted = f.topic("compacted");
+    f.kafka.create_topic(&compacted, 1, &[("cleanup.policy", "compact")]);
+    grant(&format!("--topic {compacted}"));
+    f.insert_for(&compacted, "k", "{}");
+    relay.wait_for_log("the relay cannot use transactions");
+    f.delivered();
+
+    // In exactly-once mode too, the first retry asks the broker afresh.
+    relay.stop();
+    grant("--resource-pattern-type prefixed --topic outboxd. --transactional-id outboxd.");
+    f.kafka.alter_topic(&events, &[("max.message.bytes", "20000")]);
+    let _relay = config.clone().set("delivery", "exactly-once").start();
+    write_incompressible_among_others(&f);
+    f.wait_until_confirmed();
+    f.delivered_all_but(2);
+    f.kafka.alter_topic(&events, &ROOMY);
+    config.run(&["parked", "retry"]).success();
+    f.delivered();
+}
+
+#[test]
+fn a_flood_of_refused_events_does_not_flood_the_log() {
+    let f = Fixture::new();
+    let mut relay = f.config().start();
+    f.load().topics(&[BAD_TOPIC]).rows(1000).write(5000);
+    await_parked(&f, 5000);
+    assert!(relay.logged("parked an event") < 100);
+    relay.wait_for_log("parked more events");
 }

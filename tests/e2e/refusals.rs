@@ -152,8 +152,8 @@ impl Mock {
         Self(cluster)
     }
 
-    fn start_relay(&self, f: &Fixture) -> outboxd_tests::Process {
-        f.config().set("kafka.brokers", self.0.bootstrap_servers()).set("outbox.partition", "{part}").start()
+    fn config(&self, f: &Fixture) -> outboxd_tests::Config {
+        f.config().set("kafka.brokers", self.0.bootstrap_servers()).set("outbox.partition", "{part}")
     }
 
     fn records_in(&self, f: &Fixture, partition: i32) -> i64 {
@@ -179,7 +179,7 @@ fn a_stalled_partition_holds_the_slot_while_the_others_flow() {
     let f = Fixture::new();
     f.db.execute("ALTER TABLE outbox ADD part int");
     let mock = Mock::new(&f);
-    let mut relay = mock.start_relay(&f);
+    let mut relay = mock.config(&f).start();
     insert(&f, 1, "'1'");
     f.wait_until_confirmed();
 
@@ -192,7 +192,7 @@ fn a_stalled_partition_holds_the_slot_while_the_others_flow() {
     relay.kill();
 
     mock.0.broker_up(1).unwrap();
-    let _relay = mock.start_relay(&f);
+    let _relay = mock.config(&f).start();
     eventually("the stalled event to arrive", || mock.records_in(&f, 0) == 1);
 }
 
@@ -201,7 +201,8 @@ fn a_delivery_that_times_out_and_then_fails_for_good_is_never_confirmed() {
     let f = Fixture::new();
     f.db.execute("ALTER TABLE outbox ADD part int");
     let mock = Mock::new(&f);
-    let mut relay = mock.start_relay(&f);
+    // With parking, the event would be stored in Postgres, and its position rightly confirmed.
+    let mut relay = mock.config(&f).set("parking.enabled", false).start();
     insert(&f, 1, "'1'");
     f.wait_until_confirmed();
 
@@ -221,4 +222,21 @@ fn a_delivery_that_times_out_and_then_fails_for_good_is_never_confirmed() {
     mock.0.clear_request_errors(RDKafkaApiKey::Produce);
     f.wait_until_confirmed();
     assert_eq!(mock.records_in(&f, 0), 1);
+}
+
+#[test]
+fn the_events_of_a_leader_that_never_answers_are_parked_until_it_does() {
+    let f = Fixture::new();
+    f.db.execute("ALTER TABLE outbox ADD part int");
+    let mock = Mock::new(&f);
+    let _relay = mock.config(&f).start();
+    insert(&f, 1, "'1'");
+    f.wait_until_confirmed();
+
+    mock.0.broker_down(1).unwrap();
+    insert(&f, 0, "'2'");
+    f.wait_until_confirmed();
+    assert_eq!(f.db.count("outboxd.parked WHERE reason LIKE 'partition 0 %'"), 1);
+    mock.0.broker_up(1).unwrap();
+    eventually("the parked event to arrive", || mock.records_in(&f, 0) == 1);
 }

@@ -2,8 +2,10 @@
 
 use std::time::Duration;
 
-use outboxd_tests::{Fixture, Signal, eventually, throughout};
+use outboxd_tests::{Config, Fixture, PATIENCE, Signal, eventually, eventually_within, throughout};
 use rustix::process::{Pid, kill_process};
+
+use crate::monitoring::Http;
 
 /// Stops a server process until it is dropped.
 struct Stopped(Pid);
@@ -80,4 +82,83 @@ fn sighup_is_logged_and_stops_nothing() {
     relay.wait_for_log("restart the relay to apply a change");
     f.write(10);
     f.delivered();
+}
+
+/// `status`, `/readyz` and the metrics all have to give the cause.
+#[track_caller]
+fn all_say(config: &Config, http: &Http, words: &str) {
+    let problems = eventually(&format!("status to say: {words}"), || {
+        Some(config.json(&["status"])["problems"].to_string()).filter(|problems| problems.contains(words))
+    });
+    assert!(!problems.contains("frozen"), "{problems}");
+    http.wait_for_readiness(503, words);
+    assert_eq!(http.metric("alarms"), Some(1.0));
+}
+
+#[test]
+fn slow_marking_is_named_as_the_cause() {
+    let f = Fixture::with_own_postgres();
+    f.db.execute(
+        "CREATE TABLE brake (); INSERT INTO brake DEFAULT VALUES;
+         CREATE FUNCTION dawdle() RETURNS trigger LANGUAGE plpgsql AS $$ BEGIN
+             WHILE EXISTS (SELECT FROM brake) LOOP PERFORM pg_sleep(0.1); END LOOP;
+             RETURN NEW;
+         END $$;
+         CREATE TRIGGER dawdle BEFORE UPDATE ON outbox FOR EACH ROW EXECUTE FUNCTION dawdle()",
+    );
+    let (config, http) =
+        Http::add_to(f.config().outbox(r#"after_publish = { set = "published_at = now()" }"#));
+    let relay = config.start();
+    f.write(10);
+    all_say(&config, &http, "after_publish is slow");
+    f.db.execute("DELETE FROM brake");
+    f.db.wait_until("NOT EXISTS (SELECT FROM outbox WHERE published_at IS NULL)");
+    http.wait_for_readiness(200, "leader");
+    assert_eq!(relay.logged("reconnecting"), 0);
+}
+
+#[test]
+fn a_broker_that_does_not_acknowledge_is_named_as_the_cause() {
+    let f = Fixture::new();
+    let proxy = f.kafka.proxy();
+    let (config, http) = Http::add_to(f.config().set("kafka.brokers", proxy.address()));
+    let _relay = config.start();
+    f.write(10);
+    f.wait_until_confirmed();
+    proxy.stall_replies();
+    f.write(10);
+    all_say(&config, &http, &format!("of topic {}", f.events()));
+}
+
+#[test]
+fn a_relay_that_freezes_while_taking_over_does_not_keep_the_others_out() {
+    let f = Fixture::new();
+    let proxy = f.postgres.proxy();
+    f.config().start().stop();
+    // By this request it holds the lock that lets one relay at a time take the slot.
+    proxy.stall_at("START_REPLICATION");
+    let mut stuck = f.config().set("postgres.url", f.db.url_via(&proxy)).spawn(&["run"]);
+    eventually("it to ask for the slot", || proxy.is_holding_back("START_REPLICATION"));
+    stuck.freeze();
+    let _relay = f.config().start();
+}
+
+#[test]
+#[ignore = "takes over a minute"]
+fn a_leader_whose_request_never_ends_hands_over() {
+    let f = Fixture::with_own_postgres();
+    f.db.execute(
+        "CREATE SEQUENCE calls;
+         CREATE FUNCTION hang_once() RETURNS trigger LANGUAGE plpgsql AS $$ BEGIN
+             IF nextval('calls') = 1 THEN PERFORM pg_sleep(3600); END IF;
+             RETURN NEW;
+         END $$;
+         CREATE TRIGGER hang_once BEFORE UPDATE ON outbox FOR EACH ROW EXECUTE FUNCTION hang_once()",
+    );
+    let config = f.config().outbox(r#"after_publish = { set = "published_at = now()" }"#);
+    let (leader, standby) = (config.start(), config.start_standby());
+    f.write(10);
+    eventually_within(2 * PATIENCE, "the standby to lead", || standby.logged("streaming") > 0);
+    assert_eq!(leader.logged("having made no progress"), 1);
+    f.db.wait_until("NOT EXISTS (SELECT FROM outbox WHERE published_at IS NULL)");
 }

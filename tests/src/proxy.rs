@@ -34,6 +34,10 @@ struct State {
     replies_stalled: bool,
     /// A request that holds this text closes its connection.
     cut_at: Option<String>,
+    /// A request that holds this text stalls its connection.
+    stall_at: Option<String>,
+    /// The first piece of each request that a stall holds back.
+    held_back: Vec<Vec<u8>>,
     refusing: bool,
     closed: bool,
     delay: Duration,
@@ -119,6 +123,16 @@ impl Proxy {
         self.change(|state| state.cut_at = Some(text.to_owned()));
     }
 
+    /// Until `resume`, stalls each connection at its first request that holds this text.
+    pub fn stall_at(&self, text: &str) {
+        self.change(|state| state.stall_at = Some(text.to_owned()));
+    }
+
+    /// Whether a stall has held back a request that holds this text.
+    pub fn is_holding_back(&self, text: &str) -> bool {
+        self.0.state.lock().unwrap().held_back.iter().any(|bytes| holds(bytes, text))
+    }
+
     /// Requests arrive, but their answers do not, until `resume`.
     pub fn stall_replies(&self) {
         self.change(|state| state.replies_stalled = true);
@@ -128,7 +142,7 @@ impl Proxy {
     pub fn resume(&self) {
         self.change(|state| {
             (state.refusing, state.stalled_below, state.replies_stalled) = (false, 0, false);
-            (state.stalled, state.cut_at) = (Vec::new(), None);
+            (state.stalled, state.held_back, state.cut_at, state.stall_at) = Default::default();
         });
     }
 
@@ -152,6 +166,16 @@ impl Drop for Proxy {
             // Wakes the thread that waits in `accept`.
             listening(route.port);
         }
+    }
+}
+
+fn holds(bytes: &[u8], text: &str) -> bool {
+    memchr::memmem::find(bytes, text.as_bytes()).is_some()
+}
+
+impl State {
+    fn is_stalled(&self, number: usize) -> bool {
+        number < self.stalled_below || self.stalled.contains(&number)
     }
 }
 
@@ -200,9 +224,12 @@ impl Shared {
                 }
             });
             for (received, bytes) in arrivals {
+                if direction == Direction::Request && !self.admit(number, &bytes) {
+                    break;
+                }
                 let due = received + self.wait_while_stalled(number, direction);
                 thread::sleep(due.saturating_duration_since(Instant::now()));
-                if self.is_cut(&bytes, direction) || to.write_all(&bytes).is_err() {
+                if to.write_all(&bytes).is_err() {
                     break;
                 }
             }
@@ -211,17 +238,22 @@ impl Shared {
         });
     }
 
-    fn is_cut(&self, bytes: &[u8], direction: Direction) -> bool {
-        let holds = |text: &String| memchr::memmem::find(bytes, text.as_bytes()).is_some();
-        direction == Direction::Request && self.state.lock().unwrap().cut_at.as_ref().is_some_and(holds)
+    /// `false` if the request closes its connection.
+    fn admit(&self, number: usize, request: &[u8]) -> bool {
+        let mut state = self.state.lock().unwrap();
+        if state.stall_at.as_ref().is_some_and(|text| holds(request, text)) {
+            state.stalled.push(number);
+        }
+        if state.is_stalled(number) {
+            state.held_back.push(request.to_vec());
+        }
+        !state.cut_at.as_ref().is_some_and(|text| holds(request, text))
     }
 
     /// Returns the delay in force.
     fn wait_while_stalled(&self, number: usize, direction: Direction) -> Duration {
         let stalled = |state: &mut State| {
-            number < state.stalled_below
-                || state.stalled.contains(&number)
-                || (state.replies_stalled && direction == Direction::Reply)
+            state.is_stalled(number) || (state.replies_stalled && direction == Direction::Reply)
         };
         self.changed.wait_while(self.state.lock().unwrap(), stalled).unwrap().delay
     }

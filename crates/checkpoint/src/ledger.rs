@@ -52,6 +52,11 @@ impl<T> Ledger<T> {
         self.entries.front().map(|entry| &entry.item)
     }
 
+    /// Each entry's progress, whether it is acknowledged, and its item. Oldest first.
+    pub fn entries(&self) -> impl Iterator<Item = (Progress, bool, &T)> {
+        self.entries.iter().map(|entry| (entry.progress, entry.acknowledged, &entry.item))
+    }
+
     /// Adds an entry that waits for Kafka, and returns its ticket.
     #[inline]
     pub fn open(&mut self, progress: Progress, item: T) -> u64 {

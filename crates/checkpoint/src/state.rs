@@ -30,6 +30,10 @@ pub struct State {
     pub trouble: Option<(Timestamp, String)>,
     pub gap: Option<String>,
     pub alarms: Value,
+    pub prefixes: Vec<String>,
+    pub forgotten: Vec<String>,
+    pub transactional_id: Option<String>,
+    pub term: i64,
 }
 
 impl State {
@@ -66,6 +70,10 @@ impl State {
             trouble: row.try_get::<_, Option<_>>("trouble_at")?.zip(row.try_get("trouble")?),
             gap: row.try_get("gap")?,
             alarms: added(row, "alarms")?,
+            prefixes: added(row, "prefixes")?,
+            forgotten: added(row, "forgotten")?,
+            transactional_id: added(row, "transactional_id")?,
+            term: number("term")?,
         })
     }
 }

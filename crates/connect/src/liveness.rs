@@ -45,6 +45,10 @@ impl Backend {
         self.pid
     }
 
+    pub fn server(&self) -> &Database {
+        &self.server
+    }
+
     pub async fn activity(&self) -> Activity {
         timeout(LOOK_TIMEOUT, self.look()).await.unwrap_or(Activity::Idle)
     }

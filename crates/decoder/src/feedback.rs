@@ -59,8 +59,8 @@ impl Feedback {
     }
 
     /// When the walsender was last heard from, if the stream has been waiting for it for some seconds.
-    pub fn silent_since(&self) -> Option<Instant> {
-        self.state().silent_since
+    pub fn silent_since(&self) -> Option<std::time::Instant> {
+        self.state().silent_since.map(Into::into)
     }
 
     pub(crate) fn set_silent_since(&self, since: Option<Instant>) {

@@ -43,6 +43,8 @@ const PRODUCER_DEFAULTS: &[(&[&str], &str)] = &[
     (&["message.max.bytes"], "1000000000"),
     (&["queue.buffering.max.kbytes"], "2147483647"),
     (&["retry.backoff.ms"], "20"),
+    // Records for a deleted topic must fail, and not wait for another topic of the same name.
+    (&["topic.metadata.propagation.max.ms"], "3000"),
 ];
 
 const CLIENT_DEFAULTS: &[(&[&str], &str)] = &[
@@ -53,10 +55,15 @@ const CLIENT_DEFAULTS: &[(&[&str], &str)] = &[
 ];
 
 const PROTOCOL: &str = "security.protocol";
+const AUTO_CREATE: &str = "allow.auto.create.topics";
 
 /// How to reach and log in to a Kafka cluster.
 #[derive(Clone, Debug)]
-pub struct Cluster(Kafka);
+pub struct Cluster {
+    kafka: Kafka,
+    /// Whether asking about a missing topic has the broker create it.
+    creates_topics: bool,
+}
 
 impl Cluster {
     /// Refuses unknown properties, and those that would break a promise.
@@ -79,11 +86,11 @@ impl Cluster {
             )?;
         }
         ensure_credentials_are_used(kafka)?;
-        Ok(Self(kafka.clone()))
+        Ok(Self { kafka: kafka.clone(), creates_topics: false })
     }
 
     pub fn brokers(&self) -> &str {
-        &self.0.brokers
+        &self.kafka.brokers
     }
 
     /// A consumer for assigned partitions; it joins no group and stores no offsets. Reads the password
@@ -94,7 +101,6 @@ impl Cluster {
             ("group.id", "outboxd"),
             ("enable.auto.commit", "false"),
             ("enable.partition.eof", "true"),
-            ("allow.auto.create.topics", "false"),
             ("fetch.wait.max.ms", "10"),
         ];
         for (property, value) in own.iter().chain(settings) {
@@ -119,25 +125,38 @@ impl Cluster {
         Ok(config)
     }
 
+    /// The settings for a client that has the broker create topics, unless the properties forbid that.
+    pub(crate) fn creating_topics(&self) -> Option<Self> {
+        let mut given = ClientConfig::new();
+        given.set(
+            AUTO_CREATE,
+            self.kafka.properties.get(AUTO_CREATE).map_or("true", |value| value.expose_secret()),
+        );
+        // librdkafka knows several spellings of a boolean, and reads back only one.
+        let is_allowed = given.create_native_config().ok()?.get(AUTO_CREATE).ok()? == "true";
+        is_allowed.then(|| Self { creates_topics: true, ..self.clone() })
+    }
+
     pub(crate) fn context(&self) -> Context {
-        Context::new(self.0.token.clone())
+        Context::new(self.kafka.token.clone())
     }
 
     fn client_config(&self, defaults: &[(&[&str], &str)]) -> Result<ClientConfig, Error> {
         let mut config = ClientConfig::new();
-        config.set_log_level(RDKafkaLogLevel::Debug).set("bootstrap.servers", &self.0.brokers);
+        config.set_log_level(RDKafkaLogLevel::Debug).set("bootstrap.servers", &self.kafka.brokers);
         for (names, value) in CLIENT_DEFAULTS.iter().chain(defaults) {
-            if !names.iter().any(|name| self.0.properties.contains_key(*name)) {
+            if !names.iter().any(|name| self.kafka.properties.contains_key(*name)) {
                 config.set(names[0], *value);
             }
         }
-        for (property, value) in &self.0.properties {
+        for (property, value) in &self.kafka.properties {
             config.set(property, value.expose_secret());
         }
-        if let Some(source) = &self.0.password {
+        config.set(AUTO_CREATE, self.creates_topics.to_string());
+        if let Some(source) = &self.kafka.password {
             let password = source.read().map_err(|error| match error.is_transient() {
                 true => Error::Unreachable {
-                    brokers: self.0.brokers.clone(),
+                    brokers: self.kafka.brokers.clone(),
                     reason: format!("no password: {error}"),
                 },
                 false => Error::Config(format!("Kafka password: {error}")),

@@ -10,4 +10,6 @@ pub enum Error {
     Delivery { topic: String, reason: String },
     #[error("the Kafka transaction failed: {0}")]
     Transaction(String),
+    #[error("Kafka cannot end the last transaction, probably because one of its partitions is unavailable")]
+    TransactionStuck,
 }

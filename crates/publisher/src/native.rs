@@ -161,8 +161,20 @@ fn settings(
     }
 }
 
-/// Whether the ACLs let us write to a topic; `true` if the broker does not say. Blocks.
-pub(crate) fn may_write(client: &Client, broker: i32, topic: &str, timeout: Duration) -> Outcome<bool> {
+pub(crate) struct Description {
+    /// `None` from a broker that gives topics no ids.
+    pub(crate) id: Option<String>,
+    /// Whether the ACLs let us write to the topic; `true` if the broker does not say.
+    pub(crate) may_write: bool,
+}
+
+/// Blocks.
+pub(crate) fn describe_topic(
+    client: &Client,
+    broker: i32,
+    topic: &str,
+    timeout: Duration,
+) -> Outcome<Description> {
     use rd_kafka_AclOperation_t::{RD_KAFKA_ACL_OPERATION_ALL as ALL, RD_KAFKA_ACL_OPERATION_WRITE as WRITE};
     let name = c_string(topic)?;
     // SAFETY: the request copies the collection. What is read from the reply lives as long as it does.
@@ -174,10 +186,15 @@ pub(crate) fn may_write(client: &Client, broker: i32, topic: &str, timeout: Dura
             rd_kafka_TopicCollection_destroy(topics);
         })?;
         let result = rd_kafka_event_DescribeTopics_result(reply.0.as_ptr());
-        Ok(reply.array(|count| rd_kafka_DescribeTopics_result_topics(result, count)).iter().all(|topic| {
-            let allowed = reply.array(|count| rd_kafka_TopicDescription_authorized_operations(*topic, count));
-            allowed.is_empty() || allowed.iter().any(|operation| matches!(operation, WRITE | ALL))
-        }))
+        let topics = reply.array(|count| rd_kafka_DescribeTopics_result_topics(result, count));
+        let topic = *topics.first().ok_or(RDKafkaErrorCode::UnknownTopic)?;
+        let allowed = reply.array(|count| rd_kafka_TopicDescription_authorized_operations(topic, count));
+        let id = rd_kafka_TopicDescription_topic_id(topic);
+        let halves = [rd_kafka_Uuid_most_significant_bits(id), rd_kafka_Uuid_least_significant_bits(id)];
+        Ok(Description {
+            id: (halves != [0, 0]).then(|| format!("{:016x}{:016x}", halves[0], halves[1])),
+            may_write: allowed.is_empty() || allowed.iter().any(|operation| matches!(operation, WRITE | ALL)),
+        })
     }
 }
 

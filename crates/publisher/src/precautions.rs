@@ -8,6 +8,8 @@ use std::collections::{HashMap, HashSet};
 use outboxd_router::Record;
 use xxhash_rust::xxh3::Xxh3Default;
 
+use crate::outage::Stalls;
+
 #[derive(Debug, Default)]
 pub struct Precautions {
     /// How many more of each topic's records go one at a time.
@@ -16,10 +18,12 @@ pub struct Precautions {
     convicts: HashMap<u64, String>,
     /// Topics that took records at some time.
     pub(crate) proven: HashSet<String>,
+    pub(crate) stalls: Stalls,
 }
 
 impl Precautions {
-    /// Call once the convicted records are out of the way, so that a later retry is a real one.
+    /// Forgets which records the broker refused. Call this after they are parked, or `parked retry` would
+    /// reuse the old refusal without sending.
     pub fn pardon(&mut self) {
         self.convicts.clear();
     }

@@ -11,9 +11,11 @@ use rdkafka::producer::Producer as _;
 
 use crate::cluster::creation_error;
 use crate::native::{self, Client};
+use crate::outage::Replicas;
 use crate::{Cluster, Context, Error, TopicFacts, Unavailable, topic};
 
 pub(crate) const REQUEST_TIMEOUT: Duration = Duration::from_secs(8);
+const PROBE_TIMEOUT: Duration = Duration::from_secs(2);
 const LOGIN_POLL: Duration = Duration::from_millis(250);
 
 /// A connection to the cluster. Clones share it.
@@ -22,7 +24,7 @@ pub struct Producer {
     pub(crate) client: Arc<Client>,
     pub(crate) batch_size: usize,
     pub(crate) message_limit: usize,
-    brokers: Arc<str>,
+    pub(crate) cluster: Arc<Cluster>,
 }
 
 impl Producer {
@@ -30,31 +32,28 @@ impl Producer {
     /// [`crate::Transactions::begin`].
     pub async fn connect(cluster: &Cluster, transactional_id: Option<&str>) -> Result<Self, Error> {
         let (cluster, id) = (cluster.clone(), transactional_id.map(str::to_owned));
-        blocking(move || {
-            let config = cluster.producer_config(id.as_deref())?;
-            let native = config.create_native_config().map_err(creation_error)?;
-            let number =
-                |name| native.get(name).ok().and_then(|value| value.parse().ok()).unwrap_or(usize::MAX);
-            let producer = Self {
-                client: Arc::new(config.create_with_context(cluster.context()).map_err(creation_error)?),
-                batch_size: number("batch.size"),
-                message_limit: number("message.max.bytes"),
-                brokers: cluster.brokers().into(),
-            };
-            producer.await_login().map(|()| producer)
-        })
-        .await
+        blocking(move || Self::connect_blocking(&cluster, id.as_deref())).await
     }
 
-    /// A connection on which asking about a topic never has the broker create it.
+    /// A connection for asking questions.
     pub async fn inspect(kafka: &Kafka) -> Result<Self, Error> {
-        let mut kafka = kafka.clone();
-        kafka.properties.insert("allow.auto.create.topics".into(), "false".into());
-        Self::connect(&Cluster::new(&kafka)?, None).await
+        Self::connect(&Cluster::new(kafka)?, None).await
     }
 
-    /// Asking creates the topic where the broker creates topics on demand, unless the property
-    /// `allow.auto.create.topics` is false.
+    pub(crate) fn connect_blocking(cluster: &Cluster, transactional_id: Option<&str>) -> Result<Self, Error> {
+        let config = cluster.producer_config(transactional_id)?;
+        let native = config.create_native_config().map_err(creation_error)?;
+        let number = |name| native.get(name).ok().and_then(|value| value.parse().ok()).unwrap_or(usize::MAX);
+        let producer = Self {
+            client: Arc::new(config.create_with_context(cluster.context()).map_err(creation_error)?),
+            batch_size: number("batch.size"),
+            message_limit: number("message.max.bytes"),
+            cluster: Arc::new(cluster.clone()),
+        };
+        producer.await_login().map(|()| producer)
+    }
+
+    /// Asking never creates the topic.
     pub async fn describe(&self, topic: &str) -> Result<Result<TopicFacts, Unavailable>, Error> {
         let (this, topic) = (self.clone(), topic.to_owned());
         blocking(move || this.describe_blocking(&topic)).await
@@ -110,19 +109,36 @@ impl Producer {
             Some(RDKafkaErrorCode::InvalidTopic) => return Ok(Err(Unavailable::Invalid)),
             _ => {}
         }
-        let partitions = described.partitions();
-        let Some(replicas) = partitions.iter().map(|partition| partition.replicas().len()).min() else {
+        let mut partitions: Vec<_> = described.partitions().iter().collect();
+        partitions.sort_by_key(|partition| partition.id());
+        let layout: Vec<_> = partitions
+            .iter()
+            .map(|it| Replicas {
+                leader: it.leader(),
+                in_sync: it.isr().len(),
+                assigned: it.replicas().len(),
+            })
+            .collect();
+        if layout.is_empty() {
             return Ok(Err(Unavailable::Missing));
-        };
+        }
         // The broker that has just answered is up and knows the topic, which another may not yet.
-        let leaders = partitions.iter().map(|partition| partition.leader());
+        let leaders = layout.iter().map(|replicas| replicas.leader);
         let broker =
             std::iter::once(metadata.orig_broker_id()).chain(leaders).find(|id| *id >= 0).unwrap_or(-1);
-        if !self.optional(native::may_write(&self.client, broker, topic, REQUEST_TIMEOUT))?.unwrap_or(true) {
+        let description =
+            self.optional(native::describe_topic(&self.client, broker, topic, REQUEST_TIMEOUT))?;
+        let (id, may_write) = description.map_or((None, true), |it| (it.id, it.may_write));
+        if !may_write {
             return Ok(Err(Unavailable::Forbidden));
         }
         let settings = self.optional(native::topic_settings(&self.client, broker, topic, REQUEST_TIMEOUT))?;
-        Ok(Ok(TopicFacts::new(partitions.len() as i32, replicas, &settings.unwrap_or_default())))
+        Ok(Ok(TopicFacts::new(id, layout, &settings.unwrap_or_default())))
+    }
+
+    /// Whether the partition's leader answers a question that only it can answer. Blocks.
+    pub(crate) fn leader_answers(&self, topic: &str, partition: i32) -> bool {
+        self.client.client().fetch_watermarks(topic, partition, PROBE_TIMEOUT).is_ok()
     }
 
     /// Some Kafka-compatible brokers lack the admin requests, which only spare us a refusal.
@@ -133,7 +149,7 @@ impl Producer {
         }
     }
 
-    fn metadata(&self, topic: Option<&str>) -> Result<Metadata, Error> {
+    pub(crate) fn metadata(&self, topic: Option<&str>) -> Result<Metadata, Error> {
         self.client.client().fetch_metadata(topic, REQUEST_TIMEOUT).map_err(|error| self.unreachable(&error))
     }
 
@@ -157,7 +173,7 @@ impl Producer {
                 trouble.reason
             )),
             trouble => Error::Unreachable {
-                brokers: self.brokers.to_string(),
+                brokers: self.cluster.brokers().to_owned(),
                 reason: trouble.map_or_else(|| error.to_string(), |trouble| trouble.reason),
             },
         }

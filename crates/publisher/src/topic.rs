@@ -5,6 +5,7 @@ use std::collections::HashMap;
 use outboxd_router::Record;
 
 use crate::context::unix_millis;
+use crate::outage::Replicas;
 
 /// Upper bounds on what the record format adds to a batch, a record and a header.
 pub(crate) const BATCH_OVERHEAD: usize = 61;
@@ -14,6 +15,8 @@ const HEADER_OVERHEAD: usize = 10;
 /// A topic that takes records. Settings that we may not read are `None`, and are left to the broker.
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub struct TopicFacts {
+    /// It differs from that of an earlier topic of the same name. `None` if the broker gives topics no ids.
+    pub id: Option<String>,
     /// At least one.
     pub partitions: i32,
     /// The fewest replicas of any partition.
@@ -25,6 +28,8 @@ pub struct TopicFacts {
     pub retention_ms: Option<i64>,
     /// How far a record's timestamp may lie before and after the broker's clock, in milliseconds.
     timestamp_bounds: Option<(i64, i64)>,
+    /// By partition.
+    pub(crate) layout: Vec<Replicas>,
 }
 
 /// Why a topic takes no records for now. Either may heal.
@@ -39,7 +44,7 @@ pub enum Unavailable {
 }
 
 impl TopicFacts {
-    pub(crate) fn new(partitions: i32, replicas: usize, settings: &HashMap<String, String>) -> Self {
+    pub(crate) fn new(id: Option<String>, layout: Vec<Replicas>, settings: &HashMap<String, String>) -> Self {
         fn number<T: std::str::FromStr>(settings: &HashMap<String, String>, name: &str) -> Option<T> {
             settings.get(name)?.parse().ok()
         }
@@ -47,8 +52,9 @@ impl TopicFacts {
         let stamped_by_broker =
             settings.get("message.timestamp.type").is_some_and(|kind| kind == "LogAppendTime");
         Self {
-            partitions,
-            replicas,
+            id,
+            partitions: layout.len() as i32,
+            replicas: layout.iter().map(|replicas| replicas.assigned).min().unwrap_or(0),
             min_insync_replicas: number(settings, "min.insync.replicas"),
             max_message_bytes: number(settings, "max.message.bytes"),
             compacted: policy.map(|policy| policy.contains("compact")),
@@ -57,6 +63,7 @@ impl TopicFacts {
             timestamp_bounds: number(settings, "message.timestamp.before.max.ms")
                 .zip(number(settings, "message.timestamp.after.max.ms"))
                 .filter(|_| !stamped_by_broker),
+            layout,
         }
     }
 

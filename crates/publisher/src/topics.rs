@@ -1,114 +1,55 @@
 //! The topics that a publisher has met, kept fresh in the background.
 
+use std::collections::HashSet;
 use std::time::{Duration, Instant};
 
 use foldhash::{HashMap, HashMapExt};
-use outboxd_router::Record;
 use tokio::sync::oneshot::{self, error::TryRecvError};
 
-use crate::native::{Outgoing, TopicHandle};
-use crate::topic::BATCH_OVERHEAD;
-use crate::{Error, Lane, Producer, TopicFacts, Unavailable};
+use crate::native::TopicHandle;
+use crate::outage::Stalls;
+use crate::producer::blocking;
+use crate::survey::{Answer, Question, Survey, Surveyor};
+use crate::topic_state::{Partition, Topic};
+use crate::{Error, Placement, Producer, TopicFacts, Unavailable};
 
-const REFRESH_AVAILABLE: Duration = Duration::from_secs(30);
-const REFRESH_UNAVAILABLE: Duration = Duration::from_secs(2);
+const REFRESH_HEALTHY: Duration = Duration::from_secs(30);
+const REFRESH_UNHEALTHY: Duration = Duration::from_secs(2);
 const REFRESH_AT_ONCE: usize = 64;
-/// Keyless records stay on one partition for this many bytes, so that they batch.
-const STICKY_BYTES: usize = 64 << 10;
+/// Kafka's own controller replaces a dead leader within about this long, so only a longer wait needs explaining.
+const SUSPICIOUS: Duration = Duration::from_secs(10);
 
-type Described = Result<TopicFacts, Unavailable>;
-
-pub(crate) struct Topic {
-    pub(crate) name: String,
-    pub(crate) facts: Described,
-    pub(crate) checked: Instant,
-    /// Made when the topic is first available, since librdkafka polls for every topic that has one.
-    pub(crate) handle: Option<TopicHandle>,
-    pub(crate) lanes: Vec<Lane<(Box<Waiting>, usize)>>,
-    /// Records that are still to be acknowledged one at a time.
-    pub(crate) suspicion: u64,
-    /// Records sent since the last point that a restart cannot go back behind.
-    pub(crate) unsettled: u64,
-    /// Records and bytes acknowledged since they were last collected.
-    pub(crate) delivered: (u64, u64),
-    batch_size: usize,
-    keyless_bytes: usize,
-}
-
-impl Topic {
-    /// How many bytes a partition may have in flight.
-    #[inline]
-    pub(crate) fn window(&self) -> usize {
-        match &self.facts {
-            _ if self.suspicion > 0 => 0,
-            // The limit applies to batches, whose size librdkafka sets for all topics at once.
-            Ok(TopicFacts { max_message_bytes: Some(limit), .. }) if *limit < self.batch_size => {
-                limit.saturating_sub(BATCH_OVERHEAD)
-            }
-            _ => usize::MAX,
-        }
-    }
-
-    #[inline]
-    pub(crate) fn partition_for(&mut self, record: &Record<'_>, size: usize, partitions: i32) -> i32 {
-        record.partition.or_else(|| record.partitioner.partition(record.key, partitions)).unwrap_or_else(
-            || {
-                self.keyless_bytes = self.keyless_bytes.wrapping_add(size);
-                (self.keyless_bytes / STICKY_BYTES % partitions as usize) as i32
-            },
-        )
-    }
-}
-
-/// A record that waits in its lane.
-pub(crate) struct Waiting {
-    key: Option<Vec<u8>>,
-    value: Option<Vec<u8>>,
-    headers: Vec<(String, Option<Vec<u8>>)>,
-    timestamp: Option<i64>,
-}
-
-impl Waiting {
-    pub(crate) fn new(record: &Record<'_>) -> Box<Self> {
-        Box::new(Self {
-            key: record.key.map(<[u8]>::to_vec),
-            value: record.value.map(<[u8]>::to_vec),
-            headers: record
-                .headers
-                .iter()
-                .map(|(name, value)| ((*name).to_owned(), value.map(<[u8]>::to_vec)))
-                .collect(),
-            timestamp: record.timestamp,
-        })
-    }
-
-    pub(crate) fn outgoing(
-        &self,
-        partition: i32,
-    ) -> Outgoing<'_, impl ExactSizeIterator<Item = (&str, Option<&[u8]>)>> {
-        let headers = self.headers.iter().map(|(name, value)| (name.as_str(), value.as_deref()));
-        Outgoing {
-            partition,
-            key: self.key.as_deref(),
-            value: self.value.as_deref(),
-            headers,
-            timestamp: self.timestamp,
-        }
-    }
+/// What a look at a topic has shown.
+#[derive(Debug, Clone)]
+pub struct Sighting {
+    pub topic: String,
+    /// `None` if the topic is missing, and a record needs it.
+    pub facts: Option<TopicFacts>,
+    /// This publisher has asked the broker to create it.
+    pub was_requested: bool,
 }
 
 pub(crate) struct Topics {
-    producer: Producer,
+    surveyor: Surveyor,
     indexes: HashMap<String, usize>,
     pub(crate) all: Vec<Topic>,
-    refresh: Option<oneshot::Receiver<Vec<(String, Described, Instant)>>>,
-    /// An unavailable topic has become available.
+    survey: Option<oneshot::Receiver<Survey>>,
+    /// The topics that the broker must not be asked to create.
+    pub(crate) protected: HashSet<String>,
+    /// An unavailable topic or partition has become available.
     pub(crate) healed: bool,
 }
 
 impl Topics {
     pub(crate) fn new(producer: Producer) -> Self {
-        Self { producer, indexes: HashMap::new(), all: Vec::new(), refresh: None, healed: false }
+        Self {
+            surveyor: Surveyor::new(producer),
+            indexes: HashMap::new(),
+            all: Vec::new(),
+            survey: None,
+            protected: HashSet::new(),
+            healed: false,
+        }
     }
 
     #[inline]
@@ -116,76 +57,124 @@ impl Topics {
         self.indexes.get(name).copied()
     }
 
-    pub(crate) async fn look_up(&mut self, name: &str) -> Result<usize, Error> {
-        let facts = self.producer.describe(name).await?;
-        self.learn(name, facts, Instant::now())
+    pub(crate) async fn look_up(&mut self, name: &str, stalls: &mut Stalls) -> Result<usize, Error> {
+        let (surveyor, question) = (self.surveyor.clone(), self.question(name, true));
+        let index = self.learn(blocking(move || surveyor.ask(question)).await?, stalls)?;
+        let topic = &mut self.all[index];
+        topic.is_wanted = topic.facts.is_err();
+        Ok(index)
     }
 
-    /// Takes in the last background refresh, and starts the next if a topic is due.
-    pub(crate) fn refresh(&mut self, now: Instant) -> Result<(), Error> {
-        match self.refresh.as_mut().map(oneshot::Receiver::try_recv) {
+    /// Takes in the last background survey, and starts the next if a topic is due. `late` is the oldest
+    /// record and how long it has waited, if Kafka is slow to acknowledge it.
+    pub(crate) fn refresh(
+        &mut self,
+        now: Instant,
+        late: Option<(Placement, Duration)>,
+        stalls: &mut Stalls,
+    ) -> Result<(), Error> {
+        let stalled = late.filter(|(_, waited)| *waited > SUSPICIOUS).map(|(placement, _)| placement);
+        stalls.partitions.extend(stalled.map(|it| (self.all[it.topic].name.clone(), it.partition)));
+        match self.survey.as_mut().map(oneshot::Receiver::try_recv) {
             Some(Err(TryRecvError::Empty)) => return Ok(()),
-            Some(Ok(described)) => {
-                for (name, facts, checked) in described {
-                    self.learn(&name, facts, checked)?;
+            Some(Ok(Survey { answers, brokers })) => {
+                for (broker, answers) in brokers {
+                    if answers {
+                        stalls.brokers.remove(&broker)
+                    } else {
+                        stalls.brokers.insert(broker)
+                    };
                 }
+                answers.into_iter().try_for_each(|answer| self.learn(answer, stalls).map(drop))?;
             }
             _ => {}
         }
-        let due_at = |topic: &Topic| {
-            topic.checked + if topic.facts.is_ok() { REFRESH_AVAILABLE } else { REFRESH_UNAVAILABLE }
+        self.surveyor.close_idle_creator();
+
+        let due_at = |(index, topic): &(usize, &Topic)| {
+            let is_fine = topic.is_healthy() && late.is_none_or(|(placement, _)| placement.topic != *index);
+            topic.checked + if is_fine { REFRESH_HEALTHY } else { REFRESH_UNHEALTHY }
         };
-        let mut due: Vec<_> = self.all.iter().filter(|topic| due_at(topic) <= now).collect();
-        due.sort_by_key(|topic| due_at(topic));
-        let names: Vec<_> = due.iter().take(REFRESH_AT_ONCE).map(|topic| topic.name.clone()).collect();
-        self.refresh = (!names.is_empty()).then(|| {
-            let ((sender, receiver), producer) = (oneshot::channel(), self.producer.clone());
-            tokio::task::spawn_blocking(move || {
-                // An outage is noticed through the records that it holds up.
-                let describe = |name: String| {
-                    let asked = Instant::now();
-                    producer.describe_blocking(&name).ok().map(|facts| (name, facts, asked))
-                };
-                sender.send(names.into_iter().map_while(describe).collect())
-            });
+        let mut due: Vec<_> = self.all.iter().enumerate().filter(|topic| due_at(topic) <= now).collect();
+        due.sort_by_key(due_at);
+        let questions: Vec<_> = due
+            .iter()
+            .take(REFRESH_AT_ONCE)
+            .map(|(_, topic)| self.question(&topic.name, topic.is_wanted))
+            .collect();
+        self.survey = (!questions.is_empty()).then(|| {
+            let leader = |it: Placement| {
+                Some(self.all[it.topic].facts.as_ref().ok()?.layout.get(it.partition as usize)?.leader)
+            };
+            let doubtful = stalls
+                .brokers
+                .iter()
+                .copied()
+                .chain(stalled.and_then(leader).filter(|id| *id >= 0))
+                .collect();
+            let ((sender, receiver), surveyor) = (oneshot::channel(), self.surveyor.clone());
+            tokio::task::spawn_blocking(move || sender.send(surveyor.survey(questions, doubtful)).is_ok());
             receiver
         });
         Ok(())
     }
 
-    fn learn(&mut self, name: &str, facts: Described, checked: Instant) -> Result<usize, Error> {
-        let index = *self.indexes.entry(name.to_owned()).or_insert_with(|| {
-            self.all.push(Topic {
-                name: name.to_owned(),
-                facts: facts.clone(),
-                checked,
-                handle: None,
-                lanes: Vec::new(),
-                suspicion: 0,
-                unsettled: 0,
-                delivered: (0, 0),
-                batch_size: self.producer.batch_size,
-                keyless_bytes: 0,
-            });
+    pub(crate) fn take_sightings(&mut self) -> Vec<Sighting> {
+        let is_telling = |topic: &Topic| {
+            topic.facts.is_ok() || topic.is_wanted && topic.facts == Err(Unavailable::Missing)
+        };
+        let sight = |topic: &mut Topic| {
+            (std::mem::take(&mut topic.is_unreported) && is_telling(topic)).then(|| Sighting {
+                topic: topic.name.clone(),
+                facts: topic.facts.clone().ok(),
+                was_requested: topic.was_requested,
+            })
+        };
+        self.all.iter_mut().filter_map(sight).collect()
+    }
+
+    fn question(&self, name: &str, is_wanted: bool) -> Question {
+        Question { topic: name.to_owned(), may_create: is_wanted && !self.protected.contains(name) }
+    }
+
+    fn learn(&mut self, answer: Answer, stalls: &mut Stalls) -> Result<usize, Error> {
+        let (Answer { topic: name, facts, asked_at, asked_to_create }, producer) =
+            (answer, &self.surveyor.producer);
+        let is_new = !self.indexes.contains_key(&name);
+        let index = *self.indexes.entry(name.clone()).or_insert_with(|| {
+            self.all.push(Topic::new(name.clone(), asked_at, producer.batch_size));
             self.all.len() - 1
         });
         let topic = &mut self.all[index];
-        if checked < topic.checked {
+        topic.was_requested |= asked_to_create;
+        if asked_at < topic.checked {
             return Ok(index);
         }
         if let Ok(facts) = &facts {
-            self.healed |= topic.facts.is_err();
-            topic.lanes.resize_with(topic.lanes.len().max(facts.partitions as usize), Lane::default);
-            if topic.handle.is_none() {
-                let handle = TopicHandle::new(&self.producer.client, name);
-                topic.handle =
-                    Some(handle.map_err(|code| Error::Delivery {
-                        topic: name.to_owned(),
-                        reason: code.to_string(),
-                    })?);
+            self.healed |= !is_new && topic.facts.is_err();
+            if !topic.facts.as_ref().is_ok_and(|known| known.id == facts.id) {
+                topic.replaced = topic.handle.is_some().then_some(asked_at);
+                topic.distrust_lanes();
             }
+            topic
+                .partitions
+                .resize_with(topic.partitions.len().max(facts.partitions as usize), Partition::default);
+            for (number, partition) in (0..).zip(&mut topic.partitions) {
+                let outage = facts.outage(&name, number, stalls);
+                self.healed |= std::mem::replace(&mut partition.outage, outage).is_some() && outage.is_none();
+            }
+            stalls.partitions.retain(|(stalled, number)| {
+                *stalled != name
+                    || topic.partitions.get(*number as usize).is_some_and(|it| it.outage.is_some())
+            });
+            if topic.handle.is_none() {
+                let handle = TopicHandle::new(&producer.client, &name);
+                topic.handle =
+                    Some(handle.map_err(|code| Error::Delivery { topic: name, reason: code.to_string() })?);
+            }
+            topic.is_wanted = false;
         }
-        (topic.facts, topic.checked) = (facts, checked);
+        (topic.facts, topic.checked, topic.is_unreported) = (facts, asked_at, true);
         Ok(index)
     }
 }

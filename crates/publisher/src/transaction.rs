@@ -1,4 +1,4 @@
-//! Kafka transactions that each carry a note, the last of which can be read back after a crash.
+//! Kafka transactions. Each may carry a note, the last of which can be read back after a crash.
 
 use std::time::{Duration, Instant};
 
@@ -9,7 +9,7 @@ use rdkafka::{Message, Offset, TopicPartitionList};
 
 use crate::native::{self, Client};
 use crate::producer::{REQUEST_TIMEOUT, blocking};
-use crate::{Cluster, Context, Error, Producer, Unavailable};
+use crate::{Context, Error, Producer, Unavailable};
 
 const TIMEOUT: Duration = Duration::from_secs(20);
 const POLL: Duration = Duration::from_millis(10);
@@ -20,45 +20,61 @@ const NOTE_SLOT: usize = usize::MAX;
 /// A transaction is always open, and costs nothing until a record is sent in it.
 pub struct Transactions {
     producer: Producer,
-    topic: String,
 }
 
 impl Transactions {
-    /// Fences every earlier holder of the producer's transactional id, ends its open transaction,
-    /// and returns the last committed note from `topic`, which is created if need be.
-    pub async fn begin(
-        cluster: &Cluster,
-        producer: &Producer,
-        topic: &str,
-    ) -> Result<(Self, Option<Vec<u8>>), Error> {
-        let (cluster, this) = (cluster.clone(), Self { producer: producer.clone(), topic: topic.to_owned() });
+    /// Fences every earlier holder of the producer's transactional id, and waits at most `patience` for
+    /// its open transaction to end.
+    pub async fn begin(producer: &Producer, patience: Duration) -> Result<Self, Error> {
+        let producer = producer.clone();
         blocking(move || {
-            this.producer.client.init_transactions(TIMEOUT).map_err(failed)?;
-            let note = if this.create_topic()? { None } else { this.last_note(&cluster)? };
-            this.producer.client.begin_transaction().map_err(failed)?;
-            Ok((this, note))
+            producer.client.init_transactions(patience).map_err(|error| {
+                match error.rdkafka_error_code() {
+                    Some(RDKafkaErrorCode::ConcurrentTransactions) => Error::TransactionStuck,
+                    _ => failed(error),
+                }
+            })?;
+            producer.client.begin_transaction().map_err(failed)?;
+            Ok(Self { producer })
         })
         .await
     }
 
-    /// Commits what was sent together with `note`, and begins the next transaction. Every record must
-    /// have been acknowledged. After an error the outcome is unknown until the next [`Self::begin`].
-    pub async fn commit(&self, note: Vec<u8>) -> Result<(), Error> {
-        let (client, topic) = (self.producer.client.clone(), self.topic.clone());
+    /// The last committed note in `topic`, which is created if need be.
+    pub async fn last_note(&self, topic: &str) -> Result<Option<Vec<u8>>, Error> {
+        let notes = Notes { producer: self.producer.clone(), topic: topic.to_owned() };
+        blocking(move || if notes.create_topic()? { Ok(None) } else { notes.last() }).await
+    }
+
+    /// Commits what was sent, together with a note for its topic if there is one, and begins the next
+    /// transaction. Every record must have been acknowledged. After an error the outcome is unknown until
+    /// the next [`Self::begin`].
+    pub async fn commit(&self, note: Option<(String, Vec<u8>)>) -> Result<(), Error> {
+        let client = self.producer.client.clone();
         blocking(move || {
-            let record =
-                BaseRecord::with_opaque_to(&topic, NOTE_SLOT).partition(0).key(NOTE_KEY).payload(&note);
-            client.send(record).map_err(|(error, _)| failed(error))?;
+            if let Some((topic, note)) = &note {
+                let record =
+                    BaseRecord::with_opaque_to(topic, NOTE_SLOT).partition(0).key(NOTE_KEY).payload(note);
+                client.send(record).map_err(|(error, _)| failed(error))?;
+            }
             commit(&client).and_then(|()| client.begin_transaction()).map_err(failed)
         })
         .await
     }
+}
 
+/// The topic that holds the notes.
+struct Notes {
+    producer: Producer,
+    topic: String,
+}
+
+impl Notes {
     /// Returns whether the topic had to be made.
     fn create_topic(&self) -> Result<bool, Error> {
         use RDKafkaErrorCode::{TopicAlreadyExists, TopicAuthorizationFailed};
         let topic = &self.topic;
-        // Before describing it, which could have the broker create it without compaction.
+
         let created = match native::create_compacted_topic(&self.producer.client, topic, REQUEST_TIMEOUT) {
             Ok(()) => true,
             Err(TopicAlreadyExists | TopicAuthorizationFailed) => false,
@@ -79,7 +95,8 @@ impl Transactions {
     }
 
     /// Reads backwards in growing steps, since the topic holds a note for each transaction until it is compacted.
-    fn last_note(&self, cluster: &Cluster) -> Result<Option<Vec<u8>>, Error> {
+    fn last(&self) -> Result<Option<Vec<u8>>, Error> {
+        let cluster = &self.producer.cluster;
         // Only we write to this topic and our last transaction has ended, but its marker may still be on its way.
         // So the end comes from a reader that open transactions do not hold back.
         let (first, end) = {
@@ -133,8 +150,8 @@ fn failed(error: KafkaError) -> Error {
     use RDKafkaErrorCode::{TopicAuthorizationFailed, TransactionalIdAuthorizationFailed};
     match error.rdkafka_error_code() {
         Some(TransactionalIdAuthorizationFailed | TopicAuthorizationFailed) => Error::Config(format!(
-            "exactly-once delivery needs Write on the transactional ids, and Create, Read and Write on the topics, \
-             that begin with \"outboxd.\": {error}"
+            "this Kafka user needs Write on the transactional ids that begin with \"outboxd.\" and, for exactly-once \
+             delivery, Create, Read and Write on such topics: {error}"
         )),
         _ => Error::Transaction(error.to_string()),
     }

@@ -10,6 +10,9 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use outboxd_checkpoint::State;
 use serde::{Deserialize, Serialize};
 
+pub(crate) const WAITS_FOR_STANDBY: &str =
+    "checkpoints wait for a synchronous standby, so the slot cannot advance; bring the standby back";
+
 /// The kind of fault. Its name is the `cause` label of the metric.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
@@ -28,12 +31,14 @@ pub enum Cause {
     Ids,
     /// A rewind is about to lose its start.
     ReplayWindow,
+    /// A topic is compacted, and Kafka allows no transactions to fence former leaders with.
+    Unfenced,
     /// The relay is following a change that the configuration file does not show yet.
     Outdated,
 }
 
 impl Cause {
-    pub const ALL: [(Self, &str); 8] = [
+    pub const ALL: [(Self, &str); 9] = [
         (Self::Waiting, "waiting"),
         (Self::Partition, "partition"),
         (Self::Topic, "topic"),
@@ -41,12 +46,13 @@ impl Cause {
         (Self::Stranded, "stranded"),
         (Self::Ids, "ids"),
         (Self::ReplayWindow, "replay_window"),
+        (Self::Unfenced, "unfenced"),
         (Self::Outdated, "outdated"),
     ];
 
     /// Whether the relay is failing at part of its job. Otherwise the alarm is only a warning.
     pub fn is_fault(self) -> bool {
-        !matches!(self, Self::ReplayWindow | Self::Outdated)
+        !matches!(self, Self::ReplayWindow | Self::Unfenced | Self::Outdated)
     }
 }
 
@@ -72,7 +78,7 @@ pub struct Alarms(Arc<Mutex<BTreeMap<(Cause, String), String>>>);
 impl Alarms {
     /// Raises the alarm about `subject`, such as a table or a topic, or clears it with `None`. It is logged
     /// and stored whenever the message changes, so keep running counts and times out of the message.
-    pub fn set(&self, cause: Cause, subject: &str, message: Option<String>) {
+    pub(crate) fn set(&self, cause: Cause, subject: &str, message: Option<String>) {
         let key = (cause, subject.to_owned());
         let Some(message) = message else {
             if self.lock().remove(&key).is_some() {
@@ -86,6 +92,19 @@ impl Alarms {
                 false => tracing::warn!("{message}"),
             }
         }
+    }
+
+    /// Makes these subjects and messages the only alarms of this cause.
+    pub(crate) fn set_all(&self, cause: Cause, alarms: impl IntoIterator<Item = (String, String)>) {
+        let standing = self
+            .lock()
+            .keys()
+            .filter(|(kind, _)| *kind == cause)
+            .map(|(_, subject)| (subject.clone(), None))
+            .collect();
+        let mut next: BTreeMap<_, _> = standing;
+        next.extend(alarms.into_iter().map(|(subject, message)| (subject, Some(message))));
+        next.into_iter().for_each(|(subject, message)| self.set(cause, &subject, message));
     }
 
     pub fn list(&self) -> Vec<Alarm> {

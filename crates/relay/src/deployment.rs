@@ -77,10 +77,7 @@ impl Deployment {
     pub async fn state(&self) -> Result<Option<State>> {
         match migrations::version(&self.sql).await? {
             0 => Ok(None),
-            version if version > migrations::LATEST => Err(Error::Config(format!(
-                "schema outboxd is at version {version}, and this outboxd knows {}; run a newer outboxd",
-                migrations::LATEST
-            ))),
+            version if version > migrations::LATEST => Err(newer_state(version)),
             _ => Ok(State::load(&self.sql, &self.name).await?),
         }
     }
@@ -99,6 +96,26 @@ impl Deployment {
             ))
         })
     }
+
+    /// As [`Self::ready_state`], for a command that writes what only the latest version of the state holds.
+    pub async fn upgraded_state(&self) -> Result<State> {
+        let state = self.ready_state().await?;
+        match self.is_upgraded().await? {
+true => Ok(state),
+false => Err(Error::Failed("schema outboxd is at an older version; it is upgraded when a relay of this version first leads".into())),
+}
+    }
+
+    pub(crate) async fn is_upgraded(&self) -> Result<bool> {
+        Ok(migrations::version(&self.sql).await? >= migrations::LATEST)
+    }
+}
+
+pub(crate) fn newer_state(version: usize) -> Error {
+    Error::Config(format!(
+        "schema outboxd is at version {version}, and this outboxd knows {}; run a newer outboxd",
+        migrations::LATEST
+    ))
 }
 
 /// Slot names allow only lowercase letters, digits and underscores.

@@ -6,17 +6,13 @@
 //! on the checkpoint, which can repeat events but never skips one.
 
 use std::collections::HashSet;
-use std::time::{Duration, Instant};
 
 use outboxd_checkpoint::{Lease, Position, Progress, State};
 use outboxd_decoder::{Origin, System};
-use outboxd_publisher::{Cluster, Producer, Transactions};
+use outboxd_publisher::Transactions;
 use serde::{Deserialize, Serialize};
 
 use crate::{Deployment, Place, Result, parking, window};
-
-/// How long a transaction gathers a backlog's records. When caught up, each commits at once.
-pub(crate) const BACKLOG_TRANSACTION: Duration = Duration::from_millis(500);
 
 /// Commit times follow the order of the log to within this many microseconds.
 const COMMIT_SKEW: i64 = 1_000_000;
@@ -53,25 +49,24 @@ pub(crate) struct Committed {
     pub(crate) released: HashSet<i64>,
 }
 
-pub(crate) struct ExactlyOnce {
-    transactions: Transactions,
+/// Writes one leader's notes.
+pub(crate) struct Notes {
+    topic: String,
     template: Note,
-    first_send: Option<Instant>,
 }
 
-impl ExactlyOnce {
-    /// Fences earlier leaders, so call it only while holding the slot and the lease.
+impl Notes {
+    /// Also reads the last leader's note. The transactions have fenced that leader, so it is the last for good.
     pub(crate) async fn begin(
-        cluster: &Cluster,
-        producer: &Producer,
+        transactions: &Transactions,
         deployment: &Deployment,
         state: &State,
         lease: &Lease,
         system: &System,
     ) -> Result<(Self, Option<Committed>)> {
         let topic = kafka_name(&deployment.name, &state.id);
-        let (transactions, note) = Transactions::begin(cluster, producer, &topic).await?;
-        let committed = match note.map(|note| serde_json::from_slice(&note)) {
+        let committed = match transactions.last_note(&topic).await?.map(|note| serde_json::from_slice(&note))
+        {
             Some(Ok(note)) => vet(note, deployment, state, system).await?,
             _ if state.stored_by == 0 => None,
             _ => {
@@ -88,25 +83,16 @@ impl ExactlyOnce {
             term: lease.term,
             ..Note::default()
         };
-        Ok((Self { transactions, template, first_send: None }, committed))
+        Ok((Self { topic, template }, committed))
     }
 
-    #[inline]
-    pub(crate) fn handle_sent(&mut self) {
-        self.first_send.get_or_insert_with(Instant::now);
-    }
-
-    /// How long records have been waiting for a commit, if any are.
-    pub(crate) fn open_for(&self) -> Option<Duration> {
-        self.first_send.map(|at| at.elapsed())
-    }
-
-    pub(crate) async fn commit(
-        &mut self,
+    /// The topic, and the note for it.
+    pub(crate) fn write(
+        &self,
         progress: Progress,
         last_event: Option<Origin>,
         released: Vec<i64>,
-    ) -> Result<()> {
+    ) -> (String, Vec<u8>) {
         let note = Note {
             last_event,
             backfill: progress.backfill,
@@ -114,9 +100,7 @@ impl ExactlyOnce {
             released,
             ..self.template.clone()
         };
-        self.transactions.commit(serde_json::json!(note).to_string().into_bytes()).await?;
-        self.first_send = None;
-        Ok(())
+        (self.topic.clone(), serde_json::json!(note).to_string().into_bytes())
     }
 }
 

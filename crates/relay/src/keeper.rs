@@ -1,24 +1,26 @@
 //! The leader's side of the state: checks the guards, marks rows, and stores checkpoints.
+//!
+//! Each write to the state is made under the lease, so a leader that has been replaced changes nothing.
 
-use std::convert::Infallible;
+use std::collections::BTreeMap;
 use std::sync::Arc;
-use std::time::Duration;
 
-use outboxd_checkpoint::{Lease, Position, Progress, State};
-use outboxd_connect::Database;
+use outboxd_checkpoint::{Lease, Position, Progress, State, migrations};
 use outboxd_decoder::Lsn;
-use tokio::time::{sleep, timeout};
+use outboxd_publisher::Sighting;
 use tokio_postgres::types::Json;
 use tokio_postgres::{Client, Transaction};
 
+use crate::alarms::Cause;
+use crate::deployment::newer_state;
 use crate::guard::{self, Fingerprint};
 use crate::marking::{self, Mark};
 use crate::metrics::Metrics;
-use crate::parking::{self, Parked, TopicHold, Verdict};
+use crate::parking::store::Waiting;
+use crate::parking::{self, Lot, Parked, TopicHold, Verdict};
 use crate::setup::publication::NextPublication;
-use crate::{Deployment, Error, Outboxes, Result, backfill, slot};
-
-const WATCH_INTERVAL: Duration = Duration::from_secs(8);
+use crate::waits::{Step, Waits, Work};
+use crate::{Deployment, Error, Outboxes, Result, backfill, slot, topics};
 
 /// What has to be written together with the next checkpoint.
 #[derive(Default)]
@@ -26,6 +28,8 @@ pub(crate) struct Batch {
     pub(crate) marks: Vec<Mark>,
     pub(crate) parked: Vec<Parked>,
     pub(crate) verdicts: Vec<(i64, Verdict)>,
+    /// Some of its parked events have been stored ahead of it, and are no longer in `parked`.
+    pub(crate) has_parked_ahead: bool,
     pub(crate) events: u64,
     /// Roughly the memory that it takes.
     pub(crate) weight: usize,
@@ -36,35 +40,36 @@ pub(crate) struct Orders {
     pub(crate) parked_requests: bool,
     pub(crate) topic_holds: Vec<TopicHold>,
     pub(crate) next_publication_at: Option<Lsn>,
+    /// For each topic that was sighted, whether the broker must not be asked to create it.
+    pub(crate) protected_topics: Vec<(String, bool)>,
 }
 
 pub(crate) struct Keeper {
-    pub(crate) deployment: Deployment,
+    deployment: Deployment,
     lease: Lease,
     outboxes: Outboxes,
     publication: String,
     fingerprint: Fingerprint,
     stored_fingerprint: Fingerprint,
     metrics: Arc<Metrics>,
-    pid: i32,
+    waits: Waits,
     /// A round has begun and not succeeded. Its batch is gone, so no later position may be stored.
     spoiled: bool,
 }
 
 impl Keeper {
-    /// Sets up a connection for the leader, and returns its process id. Only checkpoints wait for the
+    /// Sets up a connection for the leader. Only checkpoints wait for the
     /// disk, which flushes the marks before them too. The timeout frees the locks of a frozen leader.
     /// Plain index scans keep each batch small on tables that have grown faster than their statistics.
-    pub(crate) async fn configure(sql: &Client) -> Result<i32> {
+    pub(crate) async fn configure(sql: &Client) -> Result<()> {
         let settings = "SET synchronous_commit = off; SET lock_timeout = '250ms'; SET jit = off;
             SET idle_in_transaction_session_timeout = '15s'; SET enable_seqscan = off; SET enable_bitmapscan = off";
-        sql.batch_execute(settings).await?;
-        Ok(sql.query_typed_one("SELECT pg_backend_pid()", &[]).await?.try_get(0)?)
+        Ok(sql.batch_execute(settings).await?)
     }
 
     pub(crate) fn new(
         deployment: Deployment,
-        pid: i32,
+        waits: Waits,
         lease: Lease,
         outboxes: Outboxes,
         state: &State,
@@ -80,9 +85,23 @@ impl Keeper {
             fingerprint,
             stored_fingerprint,
             metrics,
-            pid,
+            waits,
             spoiled: false,
         })
+    }
+
+    /// Forgets the events that were parked past `through`, since they will be read again, and counts the rest.
+    pub(crate) async fn load_parked(&mut self, through: i64) -> Result<Lot> {
+        let _work = self.waits.begin(Step::ReadingParked);
+        let transaction = begin_lightly(&self.lease, &mut self.deployment.sql).await?;
+        parking::store::forget_after(transaction.client(), &self.lease.name, through).await?;
+        transaction.commit().await?;
+        parking::store::load(&self.deployment.sql, &self.lease.name).await
+    }
+
+    pub(crate) async fn parked_page(&self, after: i64) -> Result<Vec<Waiting>> {
+        let _work = self.waits.begin(Step::ReadingParked);
+        parking::store::page(&self.deployment.sql, &self.lease.name, after).await
     }
 
     /// Checks the guards, stores the checkpoint if there is one, and reads the orders. Once this has
@@ -90,48 +109,58 @@ impl Keeper {
     pub(crate) async fn round(
         &mut self,
         checkpoint: Option<(Progress, Batch)>,
+        sightings: Vec<Sighting>,
         is_last: bool,
     ) -> Result<Orders> {
         if std::mem::replace(&mut self.spoiled, true) {
             return Err(Error::Transient("an earlier checkpoint was not stored".into()));
         }
-        let orders = watched(self.watchdog(), async {
-            self.check_guards().await?;
-            if let Some((progress, batch)) = checkpoint {
-                self.store(progress, batch).await?;
-            }
-            marking::owed::retry(&self.deployment.sql, &self.lease.name, &self.outboxes, is_last).await?;
-            self.read_orders().await
-        })
-        .await?;
+        let work = self.waits.begin(Step::Guards);
+        // Marks are made outside the lease's transaction, so a replaced leader has to stop before them.
+        self.ensure_leading().await?;
+        self.check_guards().await?;
+        let protected_topics = self.review_topics(sightings).await?;
+        if let Some((progress, batch)) = checkpoint {
+            self.store(progress, batch, &work).await?;
+        }
+        work.go_on_to(Step::Marking);
+        marking::owed::retry(&self.deployment.sql, &self.lease.name, &self.outboxes, is_last).await?;
+        work.go_on_to(Step::Storing);
+        let orders = self.read_orders(protected_topics).await?;
         self.spoiled = false;
         Ok(orders)
     }
 
     /// Stores parked events ahead of their checkpoint.
     pub(crate) async fn park(&mut self, events: Vec<Parked>) -> Result<()> {
-        watched(self.watchdog(), async {
-            let transaction = begin(&self.lease, &mut self.deployment.sql).await?;
-            parking::store::insert(transaction.client(), &self.lease.name, events).await?;
-            Ok(transaction.commit().await?)
-        })
-        .await
+        let _work = self.waits.begin(Step::Storing);
+        let transaction = begin(&self.lease, &mut self.deployment.sql).await?;
+        parking::store::insert(transaction.client(), &self.lease.name, events).await?;
+        Ok(transaction.commit().await?)
     }
 
     pub(crate) async fn acknowledge_holds(&mut self, seqs: &[i64], at: Position) -> Result<()> {
-        watched(self.watchdog(), async {
-            let transaction = begin(&self.lease, &mut self.deployment.sql).await?;
-            parking::store::acknowledge_holds(transaction.client(), &self.lease.name, seqs, at).await?;
-            Ok(transaction.commit().await?)
-        })
-        .await
+        let _work = self.waits.begin(Step::Storing);
+        let transaction = begin(&self.lease, &mut self.deployment.sql).await?;
+        parking::store::acknowledge_holds(transaction.client(), &self.lease.name, seqs, at).await?;
+        Ok(transaction.commit().await?)
+    }
+
+    /// Tells the next leader which producer to fence.
+    pub(crate) async fn store_transactional_id(&mut self, id: Option<&str>) -> Result<()> {
+        let _work = self.waits.begin(Step::Storing);
+        let transaction = begin(&self.lease, &mut self.deployment.sql).await?;
+        let update = "UPDATE outboxd.pipeline SET transactional_id = $2 WHERE name = $1";
+        transaction.execute(update, &[&self.lease.name, &id]).await?;
+        Ok(transaction.commit().await?)
     }
 
     /// The stored position must lie between transactions, since ordinals differ between publications.
     pub(crate) async fn switch_publication(&mut self) -> Result<()> {
-        // The window's older log cannot be read with the new publication.
-        slot::drop(&self.deployment.sql, &self.deployment.replay_slot()).await?;
+        let (_work, window) = (self.waits.begin(Step::Storing), self.deployment.replay_slot());
         let transaction = begin(&self.lease, &mut self.deployment.sql).await?;
+        // The window's older log cannot be read with the new publication.
+        slot::drop(transaction.client(), &window).await?;
         let update = "UPDATE outboxd.pipeline SET publication = next_publication ->> 'name', publication_adopted = false,
             fingerprint = next_publication -> 'fingerprint', next_publication = NULL, stored_by = 0, term = 0,
             window_floor = lsn WHERE name = $1 AND next_publication IS NOT NULL";
@@ -139,9 +168,24 @@ impl Keeper {
         Ok(transaction.commit().await?)
     }
 
-    fn watchdog(&self) -> impl Future<Output = Result<Infallible>> + use<> {
-        let Self { deployment, pid, metrics, .. } = self;
-        watch(deployment.sql.server().clone(), *pid, deployment.application_name(), metrics.clone())
+    /// Also fails once a newer relay, perhaps another pipeline's, has upgraded the state.
+    async fn ensure_leading(&self) -> Result<()> {
+        let query = "SELECT (SELECT max(version) FROM outboxd.migration) FROM outboxd.pipeline WHERE name = $1 AND term = $2";
+        let mut rows = self.deployment.sql.query_cached(query, &[&self.lease.name, &self.lease.term]).await?;
+        match rows.pop().ok_or_else(replaced)?.try_get::<_, i32>(0)? as usize {
+            version if version > migrations::LATEST => Err(newer_state(version)),
+            _ => Ok(()),
+        }
+    }
+
+    async fn review_topics(&mut self, sightings: Vec<Sighting>) -> Result<Vec<(String, bool)>> {
+        let review = topics::review(&self.deployment.sql, &self.lease.name, sightings).await?;
+        if !review.changed.is_empty() {
+            let transaction = begin_lightly(&self.lease, &mut self.deployment.sql).await?;
+            topics::store(transaction.client(), &self.lease.name, &review.changed).await?;
+            transaction.commit().await?;
+        }
+        Ok(review.protected)
     }
 
     async fn check_guards(&mut self) -> Result<()> {
@@ -151,9 +195,11 @@ impl Keeper {
         Ok(())
     }
 
-    async fn store(&mut self, progress: Progress, mut batch: Batch) -> Result<()> {
+    async fn store(&mut self, progress: Progress, mut batch: Batch, work: &Work) -> Result<()> {
         let name = &self.lease.name;
+        work.go_on_to(Step::Marking);
         let unmarked = marking::apply(&self.deployment.sql, &self.outboxes, &mut batch.marks).await?;
+        work.go_on_to(Step::Storing);
         let transaction = begin(&self.lease, &mut self.deployment.sql).await?;
         let sql = transaction.client();
         marking::owed::record(sql, name, &unmarked).await?;
@@ -172,34 +218,39 @@ impl Keeper {
         Ok(transaction.commit().await?)
     }
 
-    async fn read_orders(&self) -> Result<Orders> {
+    async fn read_orders(&self, protected_topics: Vec<(String, bool)>) -> Result<Orders> {
         let (sql, name) = (&self.deployment.sql, &self.lease.name);
-        let query =
-            "SELECT next_publication, trouble, alarms FROM outboxd.pipeline WHERE name = $1 AND term = $2";
+        let query = "SELECT next_publication, trouble,
+                (SELECT json_object_agg(name, fault) FROM outboxd.topic WHERE pipeline = $1 AND fault IS NOT NULL)
+            FROM outboxd.pipeline WHERE name = $1 AND term = $2";
         let row = sql.query_cached(query, &[name, &self.lease.term]).await?.pop().ok_or_else(replaced)?;
         let trouble = self.metrics.trouble();
         if row.try_get::<_, Option<String>>(1)? != trouble {
-            record_trouble(sql, name, trouble.as_deref()).await?;
+            record_trouble(sql, name, Some(self.lease.term), trouble.as_deref()).await?;
         }
-        let alarms = serde_json::json!(self.metrics.alarms.list());
-        if row.try_get::<_, serde_json::Value>(2)? != alarms {
-            let update = "UPDATE outboxd.pipeline SET alarms = $3 WHERE name = (
-        SELECT name FROM outboxd.pipeline WHERE name = $1 AND term = $2 FOR NO KEY UPDATE SKIP LOCKED)";
-            sql.execute(update, &[name, &self.lease.term, &alarms]).await?;
-        }
+        let faults = row.try_get::<_, Option<Json<BTreeMap<String, String>>>>(2)?;
+        self.metrics.alarms.set_all(Cause::Topic, faults.into_iter().flat_map(|Json(faults)| faults));
         Ok(Orders {
             parked_requests: parking::store::has_requests(sql, name).await?,
             topic_holds: parking::store::topic_holds(sql, name).await?,
             next_publication_at: row.try_get::<_, Option<Json<NextPublication>>>(0)?.map(|next| next.0.at),
+            protected_topics,
         })
     }
 }
 
-/// Leaves word for `outboxd status`. Never waits for the row.
-pub(crate) async fn record_trouble(sql: &Client, pipeline: &str, trouble: Option<&str>) -> Result<()> {
-    let update = "UPDATE outboxd.pipeline SET trouble = $2, trouble_at = now()
-        WHERE name = (SELECT name FROM outboxd.pipeline WHERE name = $1 FOR NO KEY UPDATE SKIP LOCKED)";
-    sql.execute(update, &[&pipeline, &trouble]).await?;
+/// Leaves word for `outboxd status`, unless a process with another `term` is leading. Never waits for the row.
+pub(crate) async fn record_trouble(
+    sql: &Client,
+    pipeline: &str,
+    term: Option<i64>,
+    trouble: Option<&str>,
+) -> Result<()> {
+    let update = "UPDATE outboxd.pipeline SET trouble = $3, trouble_at = now() WHERE name = (
+        SELECT name FROM outboxd.pipeline p WHERE name = $1 AND (term = $2 OR NOT EXISTS (
+            SELECT FROM pg_replication_slots JOIN pg_stat_activity ON pid = p.leader_pid WHERE slot_name = p.slot AND active))
+        FOR NO KEY UPDATE SKIP LOCKED)";
+    sql.execute(update, &[&pipeline, &term, &trouble]).await?;
     Ok(())
 }
 
@@ -207,45 +258,13 @@ async fn begin<'a>(lease: &Lease, sql: &'a mut Client) -> Result<Transaction<'a>
     lease.begin(sql).await?.ok_or_else(replaced)
 }
 
+/// For a write that nothing is confirmed on, so that its commit need not wait for a synchronous standby.
+async fn begin_lightly<'a>(lease: &Lease, sql: &'a mut Client) -> Result<Transaction<'a>> {
+    let transaction = begin(lease, sql).await?;
+    transaction.batch_execute("SET LOCAL synchronous_commit = off").await?;
+    Ok(transaction)
+}
+
 fn replaced() -> Error {
     Error::Transient("another process has taken over the pipeline".into())
-}
-
-async fn watched<T>(
-    watchdog: impl Future<Output = Result<Infallible>>,
-    work: impl Future<Output = Result<T>>,
-) -> Result<T> {
-    tokio::select! {
-        outcome = work => outcome,
-        Err(error) = watchdog => Err(error),
-    }
-}
-
-/// Looks at a slow round from another connection. A commit that waits for a synchronous standby
-/// looks just like a dead link from inside, and only the latter is a reason to stop publishing.
-async fn watch(
-    server: Database,
-    pid: i32,
-    application_name: String,
-    metrics: Arc<Metrics>,
-) -> Result<Infallible> {
-    let query = "SELECT wait_event IS NOT DISTINCT FROM 'SyncRep' FROM pg_stat_activity
-        WHERE pid = $1 AND NOT (wait_event_type IS NOT DISTINCT FROM 'Client' AND state_change < now() - interval '6s')";
-    let dead =
-        || Error::Transient("Postgres does not answer on the connection that stores checkpoints".into());
-    loop {
-        sleep(WATCH_INTERVAL).await;
-        let look = async {
-            let sql = server.sql("outboxd").await?;
-            // The standby that the commit waits for may be the relay itself.
-            slot::ensure_asynchronous(&sql, &application_name).await?;
-            Ok::<_, Error>(sql.query_opt_scalar(query, &[&pid]).await?)
-        };
-        if timeout(WATCH_INTERVAL, look).await.map_err(|_| dead())??.ok_or_else(dead)? {
-            let trouble = "checkpoints wait for a synchronous standby, so the slot cannot advance; bring the standby back";
-            if metrics.set_trouble(Some(trouble.to_owned())) {
-                tracing::error!("{trouble}");
-            }
-        }
-    }
 }

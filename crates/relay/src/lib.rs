@@ -42,7 +42,10 @@ pub mod status;
 mod supervisor;
 mod tail;
 pub mod teardown;
+pub mod topics;
+mod transactions;
 pub mod verify;
+mod waits;
 pub mod window;
 
 pub use deployment::Deployment;

@@ -64,7 +64,7 @@ impl Relay {
                 outcome => outcome,
             };
             let Err(error) = outcome else { continue };
-            self.record(&error).await;
+            self.record(&error, memory.term).await;
             match error {
                 Error::Transient(_) => {}
                 // Once it has worked, a refused password or a lost privilege may well come back.
@@ -97,14 +97,14 @@ impl Relay {
     }
 
     /// Shows the failure in the metrics and, if Postgres can be reached, in `outboxd status`.
-    async fn record(&self, error: &Error) {
+    async fn record(&self, error: &Error, term: Option<i64>) {
         self.metrics.errors.inc();
         let trouble = error.to_string();
         if self.metrics.set_trouble(Some(trouble.clone())) {
             let leave_word = async {
                 let deployment = Deployment::connect(self.config.clone()).await?;
                 deployment.sql.batch_execute("SET synchronous_commit = off").await?;
-                keeper::record_trouble(&deployment.sql, &deployment.name, Some(&trouble)).await
+                keeper::record_trouble(&deployment.sql, &deployment.name, term, Some(&trouble)).await
             };
             // The failure may be that Postgres cannot be reached, or that there is no state yet.
             let _ = timeout(Duration::from_secs(1), leave_word).await;

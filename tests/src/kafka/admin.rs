@@ -81,6 +81,15 @@ impl Kafka {
         }
     }
 
+    /// `replicas` has the brokers of each partition, its leader first.
+    #[track_caller]
+    pub fn create_topic_on(&self, topic: &str, replicas: &[&[i32]], settings: &[(&str, &str)]) {
+        let (num_partitions, replication) = (replicas.len() as i32, TopicReplication::Variable(replicas));
+        let new = NewTopic { name: topic, num_partitions, replication, config: settings.to_vec() };
+        block_on(self.admin().create_topics([&new], &options())).unwrap().remove(0).unwrap();
+        eventually("the new topic to serve", || self.end_offsets(topic).len() == replicas.len());
+    }
+
     /// Replaces the topic's settings: those not named return to their defaults.
     #[track_caller]
     pub fn alter_topic(&self, topic: &str, settings: &[(&str, &str)]) {
@@ -103,8 +112,14 @@ impl Kafka {
     /// Freeze any relay that writes to it first, or the broker may create it again before it is seen gone.
     #[track_caller]
     pub fn delete_topic(&self, topic: &str) {
-        block_on(self.admin().delete_topics(&[topic], &options())).unwrap().remove(0).unwrap();
+        self.ask_to_delete_topic(topic);
         eventually("the topic to go", || self.leaders(topic).is_empty());
+    }
+
+    /// Does not wait to see it gone.
+    #[track_caller]
+    pub fn ask_to_delete_topic(&self, topic: &str) {
+        block_on(self.admin().delete_topics(&[topic], &options())).unwrap().remove(0).unwrap();
     }
 
     pub fn delete_topics_containing(&self, text: &str) {

@@ -2,6 +2,7 @@
 
 mod check;
 mod checkpoints;
+mod forget;
 mod init;
 mod manual;
 mod options;
@@ -65,6 +66,8 @@ enum Command {
     /// Manage the publication that the relay reads
     #[command(subcommand)]
     Publication(publication::Command),
+    /// Let the pipeline do without an outbox, or without the events of a deleted topic
+    Forget(forget::Args),
     /// Write the man pages and shell completions
     #[command(hide = true)]
     Manual(manual::Args),
@@ -88,6 +91,7 @@ impl Cli {
             Command::Status(args) => status::execute(file, args).await,
             Command::Teardown(args) => teardown::execute(file, args).await,
             Command::Publication(command) => publication::execute(file, command).await,
+            Command::Forget(args) => forget::execute(file, args).await,
             Command::Manual(args) => manual::execute(args),
         }
     }

@@ -39,8 +39,12 @@ pub(super) async fn check(
         }
     }
     if is_set_up {
-        let waiting = "SELECT DISTINCT topic FROM outboxd.parked WHERE pipeline = $1 AND cause = 'topic'";
-        for topic in deployment.sql.query_scalar::<Option<String>, _>(waiting, &[&deployment.name]).await? {
+        let mut waiting =
+            "SELECT DISTINCT topic FROM outboxd.parked WHERE pipeline = $1 AND cause = 'topic'".to_owned();
+        if deployment.is_upgraded().await? {
+            waiting += " UNION ALL SELECT name FROM outboxd.topic WHERE pipeline = $1";
+        }
+        for topic in deployment.sql.query_scalar::<Option<String>, _>(&waiting, &[&deployment.name]).await? {
             topics.meet(&topic.unwrap_or_default()).await?;
         }
     }
@@ -132,6 +136,13 @@ fn judge(described: &Result<TopicFacts, Unavailable>, creates_topics: Option<boo
     );
     let (partitions, replicas) = (facts.partitions, facts.replicas);
     let summary = format!("has {partitions} partitions, replication factor {replicas} and {limit}");
+    if let Some((partition, outage)) = facts.outages().next() {
+        let count = facts.outages().count();
+        return (
+            Verdict::Fault,
+            format!("has {count} of its {partitions} partitions unavailable: partition {partition} {outage}"),
+        );
+    }
     match facts.min_insync_replicas {
         Some(least) if least > replicas => (
             Verdict::Fault,

@@ -29,7 +29,7 @@ const QUEUED: &str = "an earlier event of its key is parked";
 pub(crate) enum Cause {
     /// It cannot be sent as it is, and waits for `parked retry` or `parked drop`.
     Refused,
-    /// Its topic is missing or forbidden.
+    /// Its topic is missing or forbidden, or its partition is unavailable.
     Topic,
     /// A replay holds its topic.
     Held,

@@ -19,10 +19,14 @@ use crate::{Place, Result};
 const PAGE_ROWS: i64 = 2000;
 const PAGE_BYTES: i64 = 2 << 20;
 
-/// Forgets events that were parked past `through`, since they will be read again, and counts the rest.
-pub(crate) async fn load(sql: &Client, pipeline: &str, through: i64) -> Result<Lot> {
-    sql.execute("DELETE FROM outboxd.parked WHERE pipeline = $1 AND seq > $2", &[&pipeline, &through])
-        .await?;
+/// Call within a transaction of the lease.
+pub(crate) async fn forget_after(sql: &Client, pipeline: &str, seq: i64) -> Result<()> {
+    sql.execute("DELETE FROM outboxd.parked WHERE pipeline = $1 AND seq > $2", &[&pipeline, &seq]).await?;
+    Ok(())
+}
+
+/// Counts the parked events.
+pub(crate) async fn load(sql: &Client, pipeline: &str) -> Result<Lot> {
     let query = "SELECT topic, key, octet_length(tuple) AS size FROM outboxd.parked WHERE pipeline = $1";
     let mut lot = Lot { topic_holds: topic_holds(sql, pipeline).await?, ..Lot::default() };
     // The connection answers no other query until these rows have been read.

@@ -23,11 +23,12 @@ impl Pipeline {
         self.release_again(&committed.released).await?;
         while self.ledger.latest().backfill < committed.backfill && backfill.fill().await? {
             if let Some(Item::Event(event)) = backfill.next().await? {
-                self.pass_over(&event, &committed);
+                self.pass_committed(&event, &committed);
             }
         }
         let mut witness = committed.witness;
         while self.ledger.latest().position < committed.position && feed.fill().await? {
+            self.waits.handle_turn(None);
             match feed.next().await? {
                 Some(Item::Event(event)) => {
                     let origin = event.place.origin().copied();
@@ -37,7 +38,7 @@ impl Pipeline {
                         if committed.witness.is_none() && origin.committed_at > committed.not_after {
                             return Ok(false);
                         }
-                        self.pass_over(&event, &committed);
+                        self.pass_committed(&event, &committed);
                     } else if witness.is_none() {
                         // The first event of a new timeline.
                         self.settle().await?;
@@ -53,10 +54,8 @@ impl Pipeline {
         Ok(witness.is_none())
     }
 
-    fn pass_over(&mut self, event: &Event<'_>, committed: &Committed) {
-        let was_sent = !committed.parked.contains(&event.place) && !self.dispatcher.leaves_out(event);
-        let mark = Mark::of(event).filter(|_| was_sent);
-        self.append(event.place.pass(self.ledger.latest()), mark.map(Effect::Mark));
+    fn pass_committed(&mut self, event: &Event<'_>, committed: &Committed) {
+        self.pass_over(event, !committed.parked.contains(&event.place));
         self.gather();
     }
 

@@ -1,17 +1,12 @@
 //! Routes one event and sends it, or says what stands in its way.
 
-use std::collections::HashSet;
-use std::time::{Duration, Instant};
-
-use outboxd_publisher::{Placement, Publisher, Rejection};
+use outboxd_config::Parking;
+use outboxd_publisher::Publisher;
 use outboxd_router::{Record, Unroutable};
 
+use super::grace::Grace;
 use crate::parking::{Address, Cause, Holds, Lot, Obstacle};
-use crate::{Error, Event, Result, Scratch};
-
-/// Everything waits while a topic is given its grace. So for a while after one has run out, the next is short.
-const IMPATIENT_FOR: Duration = Duration::from_secs(60);
-const SHORT_GRACE: Duration = Duration::from_millis(200);
+use crate::{Event, Result, Scratch};
 
 pub(super) enum Outcome {
     Sent,
@@ -21,20 +16,15 @@ pub(super) enum Outcome {
 
 pub(super) struct Dispatcher {
     pub(super) publisher: Publisher,
+    pub(super) grace: Grace,
+    /// Earlier leaders have to be fenced before a record goes to a compacted topic.
+    pub(super) awaits_fence: bool,
     scratch: Scratch,
-    grace: Grace,
-}
-
-struct Grace {
-    period: Duration,
-    used_up_by: HashSet<String>,
-    last_ran_out: Option<Instant>,
 }
 
 impl Dispatcher {
-    pub(super) fn new(publisher: Publisher, topic_grace: Duration) -> Self {
-        let grace = Grace { period: topic_grace, used_up_by: HashSet::new(), last_ran_out: None };
-        Self { publisher, scratch: Scratch::default(), grace }
+    pub(super) fn new(publisher: Publisher, parking: &Parking, awaits_fence: bool) -> Self {
+        Self { publisher, grace: Grace::new(parking), awaits_fence, scratch: Scratch::default() }
     }
 
     /// Whether the mapping's filter leaves the event out.
@@ -43,7 +33,7 @@ impl Dispatcher {
     }
 
     /// For a parked event, `ahead` are the earlier ones that stay. `open` gives the ticket for a record
-    /// about to be sent.
+    /// about to be sent. `None` if the event has to come again once the earlier leaders are fenced.
     #[inline]
     pub(super) async fn dispatch(
         &mut self,
@@ -51,69 +41,43 @@ impl Dispatcher {
         lot: &Lot,
         ahead: Option<&Holds>,
         open: impl FnOnce(&Record<'_>) -> u64,
-    ) -> Result<Outcome> {
+    ) -> Result<Option<Outcome>> {
         let record = match event.route(&mut self.scratch) {
             Ok(Some(record)) => record,
-            Ok(None) => return Ok(Outcome::Filtered),
+            Ok(None) => return Ok(Some(Outcome::Filtered)),
             Err(Unroutable { reason, id, topic, key }) => {
-                let address = Address { topic, key };
-                return Ok(Outcome::Stopped(Box::new(Obstacle {
-                    cause: Cause::Refused,
-                    reason,
-                    id,
-                    address,
-                })));
+                let obstacle =
+                    Obstacle { cause: Cause::Refused, reason, id, address: Address { topic, key } };
+                return Ok(Some(Outcome::Stopped(Box::new(obstacle))));
             }
         };
         let (cause, reason) = if let Some(hindrance) = lot.hindrance(record.topic, record.key, ahead) {
             hindrance
         } else {
-            let mut placed = self.publisher.place(&record).await?;
-            if let (Err(rejection @ Rejection::Topic(..)), None) = (&placed, ahead)
-                && let Some(later) =
+            let placed = match self.publisher.place(&record).await? {
+                Err(rejection) if ahead.is_none() => {
                     Box::pin(self.grace.give(&mut self.publisher, &record, rejection)).await?
-            {
-                placed = later;
-            }
+                }
+                placed => placed,
+            };
             match placed {
+                Ok(placement) if placement.is_compacted && self.awaits_fence => return Ok(None),
                 Ok(placement) => {
                     self.publisher.send(&record, placement, open(&record))?;
-                    return Ok(Outcome::Sent);
+                    return Ok(Some(Outcome::Sent));
                 }
-                Err(Rejection::Record(reason)) => (Cause::Refused, reason),
-                Err(rejection) => (Cause::Topic, rejection.to_string()),
+                Err(rejection) => {
+                    self.grace.handle_parked(&rejection);
+                    (if rejection.may_heal() { Cause::Topic } else { Cause::Refused }, rejection.to_string())
+                }
             }
         };
         let address = Address { topic: Some(record.topic.to_owned()), key: record.key.map(<[u8]>::to_vec) };
-        Ok(Outcome::Stopped(Box::new(Obstacle { cause, reason, id: Some(record.id.to_vec()), address })))
-    }
-}
-
-impl Grace {
-    /// Waits a little for a topic that may be just being created, and places the record again if it comes.
-    async fn give(
-        &mut self,
-        publisher: &mut Publisher,
-        record: &Record<'_>,
-        rejection: &Rejection,
-    ) -> Result<Option<Result<Placement, Rejection>>> {
-        let topic = record.topic;
-        if self.used_up_by.contains(topic) {
-            return Ok(None);
-        }
-        let impatient = self.last_ran_out.is_some_and(|at| at.elapsed() < IMPATIENT_FOR);
-        let period = if impatient { self.period.min(SHORT_GRACE) } else { self.period };
-        if publisher.await_topic(topic, Instant::now() + period).await? {
-            return Ok(Some(publisher.place(record).await?));
-        }
-        if !publisher.others_work(topic).await? {
-            return Err(Error::Transient(format!(
-                "{rejection}. No other topic works either, so events wait in the log"
-            )));
-        }
-        tracing::warn!(reason = %rejection, "parking a topic's events until it works");
-        self.used_up_by.insert(topic.to_owned());
-        self.last_ran_out = Some(Instant::now());
-        Ok(None)
+        Ok(Some(Outcome::Stopped(Box::new(Obstacle {
+            cause,
+            reason,
+            id: Some(record.id.to_vec()),
+            address,
+        }))))
     }
 }

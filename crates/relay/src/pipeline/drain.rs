@@ -4,8 +4,8 @@
 //! then holds every parked event, and a key is free exactly when its last one has been sent.
 
 use super::dispatch::Outcome;
-use super::{Effect, Pipeline};
-use crate::parking::store::{self, StoredRow, Waiting};
+use super::{Effect, Pipeline, Receipts};
+use crate::parking::store::{StoredRow, Waiting};
 use crate::parking::{Cause, Holds, Obstacle, Pass, Step, Verdict};
 use crate::{Event, Result};
 
@@ -21,6 +21,10 @@ impl Pipeline {
             self.pass = Some(Pass::default());
         }
         let Some(after) = self.pass.as_ref().map(|pass| pass.after) else { return Ok(()) };
+        if self.round.is_some() {
+            // Live events go on while the checkpoint that is under way waits, as for a lock.
+            return Ok(());
+        }
         self.settle().await?;
         let page = self.parked_page(after).await?;
         let is_last = Pass::ends_with(&page, self.ledger.latest());
@@ -38,12 +42,13 @@ impl Pipeline {
     }
 
     pub(super) async fn parked_page(&self, after: i64) -> Result<Vec<Waiting>> {
-        let keeper = self.keeper.lock().await;
-        store::page(&keeper.deployment.sql, &keeper.deployment.name, after).await
+        self.keeper.lock().await.parked_page(after).await
     }
 
     /// Tells the replays that asked for a hold how far their topics have been sent.
     async fn acknowledge_holds(&mut self) -> Result<()> {
+        // A rewind counts on the leader having sent nothing past the position of its hold.
+        self.receipts = Receipts::default();
         let seqs: Vec<_> = self.lot.topic_holds.iter().map(|hold| hold.seq).collect();
         self.settle().await?;
         self.keeper.lock().await.acknowledge_holds(&seqs, self.ledger.safe().position).await?;

@@ -7,10 +7,13 @@
 mod catch_up;
 mod dispatch;
 mod drain;
+mod fencing;
+mod grace;
+mod receipts;
 mod storing;
 
 use std::sync::Arc;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use outboxd_checkpoint::{Cadence, Ledger, Position, Progress};
 use outboxd_config::Config;
@@ -21,12 +24,14 @@ use tokio::sync::Mutex;
 use tokio_util::sync::CancellationToken;
 
 use self::dispatch::{Dispatcher, Outcome};
+pub(crate) use self::receipts::Receipts;
 use self::storing::Round;
-use crate::exactly_once::ExactlyOnce;
 use crate::keeper::{Batch, Keeper};
 use crate::marking::Mark;
 use crate::metrics::Metrics;
 use crate::parking::{Holds, Lot, Obstacle, Parked, Pass, Verdict};
+use crate::transactions::{Fence, Transactions};
+use crate::waits::Waits;
 use crate::{Error, Event, Item, Outboxes, Relay, Result, Source, Tracer, printable};
 
 /// Bounds the ledger while one partition is stalled and the others go on.
@@ -34,6 +39,9 @@ pub(crate) const MAX_ENTRIES: usize = 32_768;
 /// Memory for effects that are not stored yet, and what each costs beyond its bytes.
 const MAX_WEIGHT: usize = 6 << 20;
 const EFFECT_COST: usize = 256;
+/// At most this many parked events are logged one by one in each period.
+const LOGGED_AT_ONCE: u64 = 20;
+const LOG_PERIOD: Duration = Duration::from_secs(10);
 
 /// What an event leaves in the ledger.
 #[derive(Default)]
@@ -78,7 +86,12 @@ pub(crate) struct Pipeline {
     lot: Lot,
     pass: Option<Pass>,
     pass_is_due: bool,
-    exactly_once: Option<ExactlyOnce>,
+    /// Events refused since this time.
+    refused: (u64, Instant),
+    receipts: Receipts,
+    fence: Fence,
+    transactions: Option<Transactions>,
+    waits: Waits,
 
     /// Effects that have left the ledger and wait for the next checkpoint.
     batch: Batch,
@@ -100,7 +113,10 @@ pub(crate) struct Pipeline {
 pub(crate) struct Parts {
     pub(crate) outboxes: Outboxes,
     pub(crate) publisher: Publisher,
-    pub(crate) exactly_once: Option<ExactlyOnce>,
+    pub(crate) fence: Fence,
+    pub(crate) transactions: Option<Transactions>,
+    pub(crate) receipts: Receipts,
+    pub(crate) waits: Waits,
     pub(crate) keeper: Keeper,
     pub(crate) feedback: Feedback,
     pub(crate) start: Progress,
@@ -112,13 +128,18 @@ impl Pipeline {
         Self {
             config: relay.config.clone(),
             outboxes: parts.outboxes,
-            dispatcher: Dispatcher::new(parts.publisher, relay.config.parking.topic_grace),
+            dispatcher: Dispatcher::new(parts.publisher, &relay.config.parking, parts.transactions.is_none()),
             ledger: Ledger::new(parts.start),
             last_event: None,
             pass: None,
             pass_is_due: parts.lot.events > 0,
+
+            refused: (0, Instant::now()),
+            receipts: if parts.lot.topic_holds.is_empty() { parts.receipts } else { Receipts::default() },
+            fence: parts.fence,
+            transactions: parts.transactions,
+            waits: parts.waits,
             lot: parts.lot,
-            exactly_once: parts.exactly_once,
             batch: Batch::default(),
             weight: 0,
             keeper: Arc::new(Mutex::new(parts.keeper)),
@@ -165,7 +186,7 @@ impl Pipeline {
             tokio::select! {
                 biased;
                 more = source.fill(), if self.has_room() => if !more? { return Ok(End::Exhausted) },
-                () = async {}, if self.pass.is_some() => {}
+                () = async {}, if self.pass.is_some() && self.round.is_none() => {}
                 activity = self.activity() => activity?,
                 () = stop.cancelled() => {}
             }
@@ -191,6 +212,10 @@ impl Pipeline {
             Item::Nothing => return Ok(()),
         };
         let progress = event.place.pass(self.ledger.latest());
+        if self.receipts.cover(progress) {
+            self.pass_over(&event, true);
+            return Ok(());
+        }
         match self.dispatch(&event, progress, None).await? {
             Outcome::Sent => {}
             Outcome::Filtered => self.ledger.advance(progress),
@@ -217,15 +242,26 @@ impl Pipeline {
         ahead: Option<&Holds>,
     ) -> Result<Outcome> {
         let committed_at = event.place.origin().filter(|_| ahead.is_none()).map(|origin| origin.committed_at);
-        let open = |record: &Record<'_>| {
-            if let Some(exactly_once) = &mut self.exactly_once {
-                exactly_once.handle_sent();
+        loop {
+            let open = |record: &Record<'_>| {
+                if let Some(transactions) = &mut self.transactions {
+                    transactions.handle_sent();
+                }
+                let span = self.tracer.as_ref().and_then(|tracer| tracer.begin(record));
+                let effect = weigh(&mut self.weight, Mark::of(event).map(Effect::Mark));
+                self.ledger.open(progress, Entry { committed_at, effect, span })
+            };
+            match self.dispatcher.dispatch(event, &self.lot, ahead, open).await? {
+                Some(outcome) => return Ok(outcome),
+                None => Box::pin(self.fence()).await?,
             }
-            let span = self.tracer.as_ref().and_then(|tracer| tracer.begin(record));
-            let effect = weigh(&mut self.weight, Mark::of(event).map(Effect::Mark));
-            self.ledger.open(progress, Entry { committed_at, effect, span })
-        };
-        self.dispatcher.dispatch(event, &self.lot, ahead, open).await
+        }
+    }
+
+    /// Accounts for an event that an earlier session has sent or parked.
+    fn pass_over(&mut self, event: &Event<'_>, was_sent: bool) {
+        let mark = Mark::of(event).filter(|_| was_sent && !self.dispatcher.leaves_out(event));
+        self.append(event.place.pass(self.ledger.latest()), mark.map(Effect::Mark));
     }
 
     fn park(&mut self, event: &Event<'_>, progress: Progress, obstacle: Obstacle) -> Result<()> {
@@ -239,17 +275,36 @@ impl Pipeline {
                     obstacle.reason
                 )));
             }
-            Refused => tracing::warn!(
-                id = id(),
-                reason = obstacle.reason,
-                "parked an event; see `outboxd parked list`"
-            ),
+            Refused => {
+                self.refused.0 += 1;
+                if self.refused.0 <= LOGGED_AT_ONCE {
+                    tracing::warn!(
+                        id = id(),
+                        reason = obstacle.reason,
+                        "parked an event; see `outboxd parked list`"
+                    );
+                }
+            }
             _ => {}
         }
         let parked = Box::new(Parked::new(progress.parked + 1, event, obstacle));
         self.lot.add(&parked.obstacle.address, parked.tuple.len());
         self.append(Progress { parked: parked.seq, ..progress }, Some(Effect::Park(parked)));
         Ok(())
+    }
+
+    /// Logs how many refused events went unmentioned in the last period.
+    fn sum_up_refusals(&mut self) {
+        let (events, since) = self.refused;
+        if since.elapsed() >= LOG_PERIOD {
+            self.refused = (0, Instant::now());
+            if events > LOGGED_AT_ONCE {
+                tracing::warn!(
+                    events = events - LOGGED_AT_ONCE,
+                    "parked more events; see `outboxd parked list`"
+                );
+            }
+        }
     }
 
     /// Adds an entry that does not wait for Kafka.

@@ -5,10 +5,12 @@ use std::time::{Duration, Instant};
 use outboxd_checkpoint::{Ledger, Progress};
 use tokio_util::task::AbortOnDropHandle;
 
-use super::{Effect, Entry, MAX_WEIGHT, Pipeline};
+use super::{Effect, Entry, MAX_WEIGHT, Pipeline, Receipts};
+use crate::alarms::Cause;
 use crate::keeper::Orders;
 use crate::metrics::{Metrics, micros_between, unix_micros};
 use crate::parking::{TopicHold, Verdict};
+use crate::transactions::{BACKLOG_TRANSACTION, Transactions};
 use crate::{Error, Result};
 
 /// How often the guards and orders are read when there is nothing to store.
@@ -35,14 +37,15 @@ impl Pipeline {
         if no_more_soon {
             self.dispatcher.publisher.hurry();
         }
-        if let Some(age) = self.exactly_once.as_ref().and_then(|exactly_once| exactly_once.open_for()) {
+        if let Some(age) = self.transaction_age() {
             let stalled = self.dispatcher.publisher.is_empty() && !self.has_room();
-            if behind && age < crate::exactly_once::BACKLOG_TRANSACTION && !stalled {
+            if behind && age < BACKLOG_TRANSACTION && !stalled {
                 return Ok(());
             }
             self.commit_transaction().await?;
         }
-        if self.round.is_none() {
+        // A pass stores a checkpoint before each page, and waits for any other to end.
+        if self.round.is_none() && self.pass.is_none() {
             let (now, lsn) = (Instant::now(), self.ledger.safe().position.lsn);
             if self.batch.weight >= FULL_BATCH || self.cadence.poll_store(lsn, self.batch.events > 0, now) {
                 self.start_round(true);
@@ -72,16 +75,35 @@ impl Pipeline {
         self.store_now().await
     }
 
-    /// After a failure, stores what Kafka did acknowledge, so that less is repeated.
-    pub(crate) async fn salvage(&mut self) -> Result<()> {
+    /// After a failure, stores what Kafka did acknowledge, so that less is repeated. Returns what it
+    /// acknowledged beyond that.
+    pub(crate) async fn salvage(&mut self) -> Result<Receipts> {
         self.feedback.ensure_held()?;
         let (ledger, metrics) = (&mut self.ledger, &self.metrics);
         self.dispatcher.publisher.abandon(|ticket| acknowledge(ledger, metrics, ticket, unix_micros())).await;
-        if self.exactly_once.as_ref().is_some_and(|exactly_once| exactly_once.open_for().is_some()) {
-            return Ok(());
+        let mut receipts = Receipts::default();
+        if self.transaction_age().is_some() {
+            return Ok(receipts);
         }
         self.gather();
-        self.store_now().await
+        self.store_now().await?;
+        if self.dispatcher.publisher.acknowledged_in_order() {
+            let mut before = self.ledger.safe();
+            for (progress, is_acknowledged, entry) in self.ledger.entries() {
+                match entry.effect {
+                    // A parked event will be sent again, and so must the later events of its key.
+                    Some(Effect::Verdict(..)) => return Ok(Receipts::default()),
+                    Some(Effect::Mark(_)) | None if is_acknowledged => receipts.add(before, progress),
+                    _ => {}
+                }
+                before = progress;
+            }
+        }
+        Ok(receipts)
+    }
+
+    fn transaction_age(&self) -> Option<Duration> {
+        self.transactions.as_ref().and_then(Transactions::open_for)
     }
 
     pub(crate) async fn switch_publication(&mut self) -> Result<()> {
@@ -103,6 +125,7 @@ impl Pipeline {
         self.feedback.ensure_held()?;
         let (ledger, metrics, now) = (&mut self.ledger, &self.metrics, unix_micros());
         self.dispatcher.publisher.poll(|ticket| acknowledge(ledger, metrics, ticket, now))?;
+        self.waits.handle_turn(self.dispatcher.publisher.oldest());
         self.gather();
         Ok(())
     }
@@ -122,9 +145,9 @@ impl Pipeline {
         self.metrics.set_oldest_unsent(self.ledger.oldest().and_then(|entry| entry.committed_at));
     }
 
-    /// In exactly-once mode, makes the records sent so far visible. Until then they do not count as acknowledged.
+    /// Where records go in transactions, makes those sent so far visible. Until then they do not count as acknowledged.
     async fn commit_transaction(&mut self) -> Result<()> {
-        if self.exactly_once.as_ref().is_none_or(|exactly_once| exactly_once.open_for().is_none()) {
+        if self.transaction_age().is_none() {
             return Ok(());
         }
         self.await_acknowledgements().await?;
@@ -134,10 +157,11 @@ impl Pipeline {
         }
         if !self.batch.parked.is_empty() {
             self.keeper.lock().await.park(std::mem::take(&mut self.batch.parked)).await?;
+            self.batch.has_parked_ahead = true;
         }
         let released = self.batch.verdicts.iter().filter(|(_, verdict)| matches!(verdict, Verdict::Released));
-        if let Some(exactly_once) = &mut self.exactly_once {
-            exactly_once
+        if let Some(transactions) = &mut self.transactions {
+            transactions
                 .commit(self.ledger.safe(), self.last_event, released.map(|(seq, _)| *seq).collect())
                 .await?;
         }
@@ -157,15 +181,16 @@ impl Pipeline {
         if store {
             self.dispatcher.publisher.settled();
         }
+        let sightings = self.dispatcher.publisher.take_sightings();
         self.last_round = Instant::now();
         self.round = Some(Round {
             checkpoint: checkpoint.as_ref().map(|(progress, _)| *progress),
             weight: checkpoint.as_ref().map_or(0, |(_, batch)| batch.weight),
-            changes_parked: checkpoint
-                .as_ref()
-                .is_some_and(|(_, batch)| !batch.parked.is_empty() || !batch.verdicts.is_empty()),
+            changes_parked: checkpoint.as_ref().is_some_and(|(_, batch)| {
+                batch.has_parked_ahead || !batch.parked.is_empty() || !batch.verdicts.is_empty()
+            }),
             task: AbortOnDropHandle::new(tokio::spawn(async move {
-                keeper.lock().await.round(checkpoint, is_last).await
+                keeper.lock().await.round(checkpoint, sightings, is_last).await
             })),
         });
     }
@@ -194,6 +219,9 @@ impl Pipeline {
             self.dispatcher.publisher.doubt_topics();
             self.pass_is_due = true;
         }
+        for (topic, is_protected) in orders.protected_topics {
+            self.dispatcher.publisher.protect(topic, is_protected);
+        }
         self.pass_is_due |= orders.parked_requests && self.pass.is_none();
         self.lot.topic_holds = orders.topic_holds;
         self.next_publication_at = orders.next_publication_at;
@@ -205,6 +233,10 @@ impl Pipeline {
         for (topic, events, bytes) in self.dispatcher.publisher.take_delivered() {
             self.metrics.count_delivered(topic, events, bytes);
         }
+        self.sum_up_refusals();
+        self.metrics
+            .alarms
+            .set_all(Cause::Partition, self.dispatcher.grace.outages(&self.dispatcher.publisher));
         self.metrics.parked_events.set(self.lot.events as i64);
         self.metrics.parked_bytes.set(self.lot.bytes as i64);
         let full = self.lot.is_full(&self.config.parking).then(|| {

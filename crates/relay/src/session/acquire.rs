@@ -3,22 +3,25 @@
 use std::time::Duration;
 
 use outboxd_checkpoint::{Lease, State, migrations};
-use outboxd_config::Delivery;
+
 use outboxd_decoder::{Stream, System};
 use outboxd_publisher::{Cluster, Producer};
 use tokio::time::{sleep, timeout};
 
-use super::{Memory, Session};
-use crate::exactly_once::{kafka_name, report_lost_events};
+use super::{Memory, Reservation, Session};
+use crate::exactly_once::report_lost_events;
 use crate::guard::{self, Fingerprint};
 use crate::keeper::Keeper;
 use crate::metrics::Role;
+use crate::pipeline::Receipts;
 use crate::slot::{self, Slot};
 use crate::{Deployment, Error, Outboxes, Relay, Result, setup};
 
 const STANDBY_POLL: Duration = Duration::from_millis(250);
 /// For steps that take moments, unless the link to Postgres has died.
 const STEP_TIMEOUT: Duration = Duration::from_secs(20);
+/// How long a process may hold the set-up lock without a word, unless it is setting something up.
+const LOCK_SILENCE: Duration = Duration::from_secs(15);
 const OBJECT_IN_USE: &str = "55006";
 
 impl Session {
@@ -30,25 +33,30 @@ impl Session {
         cluster: &Cluster,
         memory: &mut Memory,
     ) -> Result<Option<Self>> {
-        let mut deployment = Deployment::connect(relay.config.clone()).await?;
+        let reservation = memory.reservation.take().filter(|it| !it.deployment.sql.is_closed());
+        let is_reserved = reservation.is_some();
+        let Reservation { mut deployment, receipts } = match reservation {
+            Some(reservation) => reservation,
+            None => Reservation {
+                deployment: Deployment::connect(relay.config.clone()).await?,
+                receipts: Receipts::default(),
+            },
+        };
         let known = promptly(deployment.state()).await?;
         let id =
             known.as_ref().map_or_else(|| format!("{:016x}", fastrand::u64(..)), |state| state.id.clone());
-        let transactional_id =
-            (relay.config.delivery == Delivery::ExactlyOnce).then(|| kafka_name(&deployment.name, &id));
-        let producer = Producer::connect(cluster, transactional_id.as_deref()).await?;
-
+        let producer = Producer::connect(cluster, None).await?;
         let slot_name = known.map_or_else(|| setup::planned_slot(&deployment).to_owned(), |state| state.slot);
-        stand_by(relay, &deployment, &slot_name, memory).await?;
-        match deployment.state().await? {
-            Some(state) if state.ready => {
-                if migrations::version(&deployment.sql).await? < migrations::LATEST {
-                    migrations::apply(&mut deployment.sql).await?;
-                }
-            }
-            interrupted => setup::first_start(&mut deployment, interrupted, &id).await?,
-        }
+        setup::limit_silence(&deployment, Some(LOCK_SILENCE)).await?;
+        stand_by(relay, &deployment, &slot_name, is_reserved, memory).await?;
 
+        match deployment.state().await? {
+            Some(state) if state.ready => upgrade(&mut deployment).await?,
+            interrupted => {
+                setup::limit_silence(&deployment, None).await?;
+                setup::first_start(&mut deployment, interrupted, &id).await?;
+            }
+        }
         let slot = Slot::find(&deployment.sql, &slot_name).await?;
         let state = deployment.ready_state().await?;
         if state.id != id || state.slot != slot_name {
@@ -68,7 +76,8 @@ impl Session {
                     stream => stream?,
                 };
             setup::unlock(&deployment).await?;
-            let keeper_pid = Keeper::configure(&deployment.sql).await?;
+            setup::limit_silence(&deployment, None).await?;
+            Keeper::configure(&deployment.sql).await?;
             let lease = Lease {
                 name: deployment.name.clone(),
                 term: fastrand::i64(1..),
@@ -83,34 +92,68 @@ impl Session {
                 &claimed,
                 &system,
             )?;
+            let follows_itself = memory.term.replace(lease.term) == Some(state.term);
+            let receipts = if follows_itself { receipts } else { Receipts::default() };
             let unchanged = claimed.publication == state.publication;
             Ok(unchanged.then_some(Self {
                 deployment,
-                keeper_pid,
                 outboxes,
                 producer,
                 stream,
                 system,
                 state: claimed,
                 lease,
+                follows_itself,
+                receipts,
             }))
         })
         .await
     }
 }
 
+impl Reservation {
+    /// Call while still holding the slot. `None` if the lock cannot be had.
+    pub(super) async fn lock(relay: &Relay) -> Option<Deployment> {
+        let deployment = Deployment::connect(relay.config.clone()).await.ok()?;
+        setup::limit_silence(&deployment, Some(LOCK_SILENCE)).await.ok()?;
+        setup::try_lock(&deployment).await.ok()?.then_some(deployment)
+    }
+}
+
+/// Nobody is streaming, so no older relay of this pipeline can be surprised by it.
+async fn upgrade(deployment: &mut Deployment) -> Result<()> {
+    if !deployment.is_upgraded().await? {
+        migrations::apply(&mut deployment.sql).await.map_err(|error| {
+            Error::from(error).context(
+                "cannot upgrade schema outboxd (its owner can, with what `outboxd init --print-sql` prints)",
+            )
+        })?;
+        tracing::info!(version = migrations::LATEST, "upgraded schema outboxd");
+    }
+    Ok(())
+}
+
 /// Returns holding the set-up lock, with the slot free a moment ago.
-async fn stand_by(relay: &Relay, deployment: &Deployment, slot: &str, memory: &mut Memory) -> Result<()> {
+async fn stand_by(
+    relay: &Relay,
+    deployment: &Deployment,
+    slot: &str,
+    has_lock: bool,
+    memory: &mut Memory,
+) -> Result<()> {
     let is_free = async || {
         let in_use = Slot::find(&deployment.sql, slot)
             .await?
             .is_some_and(|slot| slot.usable_here && slot.active_pid.is_some());
-        Ok(!in_use && setup::try_lock(deployment).await?)
+        Ok(!in_use && (has_lock || setup::try_lock(deployment).await?))
     };
     while !promptly(is_free()).await? {
-        if relay.metrics.role() != Role::Standby {
+        if relay.metrics.role() != Role::Standby && !has_lock {
             // A mistake should show now, not at the takeover.
-            Outboxes::resolve(&deployment.sql, &deployment.config).await?;
+            let outboxes = Outboxes::resolve(&deployment.sql, &deployment.config).await?;
+            if let Some(state) = deployment.state_if_ready().await? {
+                setup::tables::Known::load(&deployment.sql, &state, &outboxes).await?;
+            }
             relay.metrics.set_role(Role::Standby);
             relay.metrics.set_trouble(None);
             memory.has_worked = true;
@@ -139,7 +182,8 @@ async fn prepare_tables(deployment: &Deployment, state: &State) -> Result<Outbox
         crate::marking::ensure_possible(sql, outbox).await?;
         crate::pruning::ensure_possible(sql, outbox).await?;
     }
-    if !setup::tables::agree(&fingerprint, &outboxes) {
+    if !setup::tables::agree(state, &fingerprint, &outboxes) {
+        setup::limit_silence(deployment, None).await?;
         setup::tables::reconcile(deployment, state, &outboxes).await?;
     }
     Ok(outboxes)

@@ -10,7 +10,9 @@ pub(crate) mod privileges;
 pub mod publication;
 mod script;
 mod slots;
-pub(crate) mod tables;
+pub mod tables;
+
+use std::time::Duration;
 
 use outboxd_checkpoint::history::{self, Sample};
 use outboxd_checkpoint::{State, migrations};
@@ -38,6 +40,13 @@ pub async fn unlock(deployment: &Deployment) -> Result<()> {
         .execute("SELECT pg_advisory_unlock(hashtext('outboxd'), hashtext($1))", &[&deployment.name])
         .await?;
     Ok(())
+}
+
+/// Has Postgres end a session that holds the lock and says nothing for this long, or with `None` never. A
+/// process that froze or lost its link while holding the lock would otherwise keep every other from leading.
+pub(crate) async fn limit_silence(deployment: &Deployment, limit: Option<Duration>) -> Result<()> {
+    let millis = limit.map_or(0, |limit| limit.as_millis());
+    Ok(deployment.sql.batch_execute(&format!("SET idle_session_timeout = {millis}")).await?)
 }
 
 /// The slot that a first start will create or adopt.

@@ -4,6 +4,7 @@ use jiff::{SignedDuration, Timestamp};
 
 use super::{Details, Phase};
 use crate::Error;
+use crate::alarms::{Cause, WAITS_FOR_STANDBY};
 use crate::window::{Closed, Window};
 
 /// An event that has waited this long is late, and a leader that has stored nothing for this long is not moving.
@@ -24,12 +25,12 @@ pub(super) fn diagnose(details: Option<&Details>, now: Timestamp) -> (Phase, Vec
     };
     let (vitals, mut problems) = (&details.vitals, Vec::new());
     problems.extend(delay(details, now));
-    problems.extend(details.alarms.iter().map(|alarm| alarm.message.clone()));
-    if vitals.store_waits_for_standby {
-        problems.push(
-            "checkpoints wait for a synchronous standby, so the slot cannot advance; bring the standby back"
-                .into(),
-        );
+    // What a relay that has gone was waiting for is of no interest.
+    let alarms =
+        details.alarms.iter().filter(|alarm| details.leader.is_some() || alarm.cause != Cause::Waiting);
+    problems.extend(alarms.map(|alarm| alarm.message.clone()));
+    if vitals.store_waits_for_standby && !problems.iter().any(|known| known == WAITS_FOR_STANDBY) {
+        problems.push(WAITS_FOR_STANDBY.into());
     }
     if vitals.wal_margin_bytes.is_some_and(|margin| margin < vitals.wal_held_bytes as i64) {
         problems.push(
@@ -82,12 +83,16 @@ fn delay(details: &Details, now: Timestamp) -> Option<String> {
              bring those back, or take them out of that setting"
                 .into()
         }
-        _ if !is_late || details.vitals.store_waits_for_standby => return None,
-        _ if is_old(details.stored_at) => {
-            "the leader holds the slot and is not moving: Kafka is not acknowledging, or the process is frozen; \
-             see its log, and `outboxd check`"
-                .into()
-        }
+_ if !is_late || details.vitals.store_waits_for_standby => return None,
+_ if details.alarms.iter().any(|alarm| alarm.cause == Cause::Waiting) => return None,
+// The leader cannot store an alarm while its own checkpoint has the row locked.
+_ if is_old(details.stored_at) && !details.vitals.store_waits_for.is_empty() => format!(
+"storing a checkpoint waits for a lock that Postgres process {:?} holds; let it finish, or end it with pg_terminate_backend",
+details.vitals.store_waits_for),
+_ if is_old(details.stored_at) => {
+"the leader holds the slot, and has neither moved nor said what it waits for: its process is frozen, or cut off \
+             from Postgres. Postgres then frees the slot for a standby within 15 s".into()
+}
         _ if details.backfill_left() > 0 => {
             "the relay is publishing the rows that were pending, and new events follow them".into()
         }

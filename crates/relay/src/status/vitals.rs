@@ -22,6 +22,9 @@ pub struct Vitals {
     /// The leader's checkpoint waits for a synchronous standby.
     #[serde(skip)]
     pub(crate) store_waits_for_standby: bool,
+    /// The processes whose locks it waits for.
+    #[serde(skip)]
+    pub(crate) store_waits_for: Vec<i32>,
 }
 
 impl Vitals {
@@ -30,7 +33,8 @@ impl Vitals {
         let pid = slot.as_ref().and_then(|slot| slot.active_pid);
         let query = "SELECT pg_current_wal_flush_lsn() AS lsn, reader.application_name,
                 reader.wait_event IS NOT DISTINCT FROM 'WaitForStandbyConfirmation',
-                keeper.wait_event IS NOT DISTINCT FROM 'SyncRep'
+                keeper.wait_event IS NOT DISTINCT FROM 'SyncRep',
+                CASE WHEN keeper.wait_event_type = 'Lock' THEN pg_blocking_pids(keeper.pid) ELSE '{}' END
             FROM outboxd.pipeline p LEFT JOIN pg_stat_activity reader ON reader.pid = $2
             LEFT JOIN pg_stat_activity keeper ON keeper.pid = p.leader_pid WHERE p.name = $1";
         let row = deployment.sql.query_one(query, &[&deployment.name, &pid]).await?;
@@ -42,6 +46,7 @@ impl Vitals {
             reader: row.try_get(1)?,
             reader_waits_for_standby: row.try_get(2)?,
             store_waits_for_standby: row.try_get(3)?,
+            store_waits_for: row.try_get(4)?,
         })
     }
 }

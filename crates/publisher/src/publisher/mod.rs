@@ -9,17 +9,20 @@ use tokio::time::{sleep, timeout};
 use crate::context::Report;
 use crate::native::{self, Outgoing};
 use crate::precautions::digest;
-use crate::topics::{Topic, Topics, Waiting};
-use crate::{Error, Flight, Precautions, Producer, Unavailable, topic};
+use crate::topic_state::{Topic, Waiting};
+use crate::topics::Topics;
+use crate::{Error, Flight, Outage, Placement, Precautions, Producer, Rejection, Sighting, topic};
+
+mod failure;
 
 /// Memory for records that are not acknowledged yet. A larger record goes alone.
 const QUEUE_BYTES: usize = 6 << 20;
 /// What librdkafka and we keep for each record, beyond its bytes.
 const RECORD_COST: usize = 512;
-/// How long Kafka may leave the oldest record unacknowledged, plus a second for each MiB in flight.
-const STALL: Duration = Duration::from_secs(15);
 /// A record is never rejected on facts older than this.
 const FRESH: Duration = Duration::from_secs(1);
+/// The topic of a record that has waited this long for its acknowledgement is looked at.
+const LATE: Duration = Duration::from_secs(1);
 const TICK: Duration = Duration::from_millis(250);
 const HURRY: Duration = Duration::from_millis(20);
 const TOPIC_POLL: Duration = Duration::from_millis(50);
@@ -35,34 +38,27 @@ pub struct Publisher {
     in_flight: Flight<InFlight>,
     queued_bytes: usize,
     reports: Vec<Report>,
-    /// The oldest ticket in flight, and since when it has been that.
-    oldest: Option<(u64, Instant)>,
+    oldest: Option<Oldest>,
+    /// The tickets and places of the records that Kafka has refused.
+    failed: Vec<(u64, Placement)>,
+    /// Whether the first failure was a topic's or a record's, so that another process would meet it too.
+    is_topics_fault: Option<bool>,
     now: Instant,
     ticked: Instant,
     doubted: Instant,
     hurry: SyncSender<()>,
 }
 
-/// Where a record goes.
-#[derive(Debug, Clone, Copy)]
-pub struct Placement {
-    topic: usize,
-    partition: i32,
-    size: usize,
-}
-
-/// Why a record cannot be sent.
-#[derive(Debug, Clone, PartialEq, Eq, thiserror::Error)]
-pub enum Rejection {
-    /// The topic cannot take this record.
-    #[error("{0}")]
-    Record(String),
-    /// The topic takes no record for now.
-    #[error("topic {0} {1}")]
-    Topic(String, Unavailable),
+/// The oldest record in flight, and since when it has been that.
+#[derive(Clone, Copy)]
+struct Oldest {
+    ticket: u64,
+    placement: Placement,
+    since: Instant,
 }
 
 struct InFlight {
+    ticket: u64,
     placement: Placement,
     /// Set if the record travels alone, so that a refusal is its own fault.
     digest: Option<u64>,
@@ -83,10 +79,28 @@ impl Publisher {
             queued_bytes: 0,
             reports: Vec::new(),
             oldest: None,
+            failed: Vec::new(),
+            is_topics_fault: None,
             now,
             ticked: now,
             doubted: now,
             hurry,
+        }
+    }
+
+    /// Goes on with another producer. Every record must have been acknowledged.
+    pub fn switch_to(&mut self, producer: Producer) {
+        let mut next = Self::new(producer, std::mem::take(&mut self.precautions));
+        next.topics.protected = std::mem::take(&mut self.topics.protected);
+        *self = next;
+    }
+
+    /// Says whether the broker must not be asked to create this topic. By default it is asked.
+    pub fn protect(&mut self, topic: String, is_protected: bool) {
+        if is_protected {
+            self.topics.protected.insert(topic);
+        } else {
+            self.topics.protected.remove(&topic);
         }
     }
 
@@ -115,9 +129,9 @@ impl Publisher {
         if let Some(index) = self.topics.index_of(record.topic) {
             let placed = self.place_in(index, record);
             let topic = &self.topics.all[index];
-            // Unavailable topics are refreshed in the background.
-            let is_fresh = || topic.facts.is_err() || topic.checked.elapsed() < FRESH;
-            if topic.checked >= self.doubted && (placed.is_ok() || is_fresh()) {
+            // Unavailable topics and partitions are refreshed in the background.
+            let is_fresh = |rejection: &Rejection| rejection.may_heal() || topic.checked.elapsed() < FRESH;
+            if topic.checked >= self.doubted && placed.as_ref().err().is_none_or(is_fresh) {
                 return Ok(placed);
             }
         }
@@ -128,36 +142,71 @@ impl Publisher {
     /// No record is placed, rejected or sent on what was known of its topic before this call.
     pub fn doubt_topics(&mut self) {
         self.doubted = Instant::now();
-        self.topics.all.iter_mut().flat_map(|topic| &mut topic.lanes).for_each(|lane| lane.distrust());
+        self.topics.all.iter_mut().for_each(Topic::distrust_lanes);
     }
 
     /// Waits for an unavailable topic, and says whether it came before `deadline`.
     pub async fn await_topic(&mut self, topic: &str, deadline: Instant) -> Result<bool, Error> {
+        self.await_until(topic, deadline, |this, index| this.topics.all[index].facts.is_ok()).await
+    }
+
+    /// As [`Self::place`], but waits until `deadline` for the record's topic and partition.
+    pub async fn place_by(
+        &mut self,
+        record: &Record<'_>,
+        deadline: Instant,
+    ) -> Result<Result<Placement, Rejection>, Error> {
+        let is_decided =
+            |this: &mut Self, index| !this.place_in(index, record).is_err_and(|it| it.may_heal());
+        self.await_until(record.topic, deadline, is_decided).await?;
+        self.place(record).await
+    }
+
+    async fn await_until(
+        &mut self,
+        topic: &str,
+        deadline: Instant,
+        mut is_over: impl FnMut(&mut Self, usize) -> bool,
+    ) -> Result<bool, Error> {
         while Instant::now() < deadline {
             self.hurry();
             sleep(TOPIC_POLL).await;
             let index = self.look_up(topic).await?;
-            if self.topics.all[index].facts.is_ok() {
+            if is_over(self, index) {
                 return Ok(true);
             }
         }
         Ok(false)
     }
 
-    /// Whether some topic other than `failing` takes records, so that the fault is not the cluster's.
-    /// Topics that took our records before decide; without any, the others that we can see do.
+    /// Whether some partition takes records, so that a fault of `failing` is not the whole cluster's.
+    /// Topics that took our records before decide; without any but `failing`, all that we can see do.
     pub async fn others_work(&mut self, failing: &str) -> Result<bool, Error> {
         let mut others: Vec<_> =
             self.precautions.proven.iter().filter(|name| *name != failing).cloned().collect();
         if others.is_empty() {
             others = self.producer.topic_names().await?;
         }
-        for name in others {
-            if self.producer.describe(&name).await?.is_ok() {
+        for name in std::iter::once(failing.to_owned()).chain(others) {
+            if let Ok(facts) = self.producer.describe(&name).await?
+                && (0..facts.partitions)
+                    .any(|partition| facts.outage(&name, partition, &self.precautions.stalls).is_none())
+            {
                 return Ok(true);
             }
         }
         Ok(false)
+    }
+
+    /// Why a partition took no records when it was last looked at.
+    pub fn outage(&self, topic: &str, partition: i32) -> Option<Outage> {
+        self.topics.all[self.topics.index_of(topic)?].partitions.get(partition as usize)?.outage
+    }
+
+    /// The topic and partition of the oldest record in flight, and since when it has been the oldest.
+    pub fn oldest(&self) -> Option<(&str, i32, Instant)> {
+        let Oldest { placement, since, .. } = self.oldest?;
+        Some((&self.topics.all[placement.topic].name, placement.partition, since))
     }
 
     /// `ticket` comes back from [`poll`](Self::poll). Tickets rise.
@@ -166,12 +215,12 @@ impl Publisher {
         let Placement { partition, size, .. } = placement;
         let topic = &mut self.topics.all[placement.topic];
         let digest = (topic.suspicion > 0).then(|| digest(record));
-        let slot = self.in_flight.insert(ticket, InFlight { placement, digest });
+        let slot = self.in_flight.insert(ticket, InFlight { ticket, placement, digest });
         self.queued_bytes += size + RECORD_COST;
         topic.unsettled += 1;
 
         let window = topic.window();
-        let lane = &mut topic.lanes[partition as usize];
+        let lane = &mut topic.partitions[partition as usize].lane;
         if !lane.try_send(size, window, self.now) {
             lane.enqueue((Waiting::new(record), slot), size);
             return Ok(());
@@ -208,7 +257,7 @@ impl Publisher {
                 continue;
             };
             let result = match outcome {
-                Ok(()) => self.handle_ack(sent.placement, failure.is_none()),
+                Ok(()) => self.handle_ack(&sent, failure.is_none()),
                 Err(code) => Err(self.handle_failure(&sent, code)),
             };
             failure = failure.or(result.err());
@@ -219,7 +268,7 @@ impl Publisher {
 
     /// Stops sending, and passes on what was acknowledged all the same, so that less is repeated.
     pub async fn abandon(&mut self, mut acknowledged: impl FnMut(u64)) {
-        self.topics.all.iter_mut().flat_map(|topic| &mut topic.lanes).for_each(|lane| lane.clear());
+        self.topics.all.iter_mut().flat_map(|topic| &mut topic.partitions).for_each(|it| it.lane.clear());
         self.producer.client.purge(PurgeConfig::default().queue().non_blocking());
         let deadline = Instant::now() + 2 * TICK;
         loop {
@@ -241,7 +290,12 @@ impl Publisher {
         }
     }
 
-    /// Whether an unavailable topic has become available since the last call.
+    /// What has been seen of the topics since the last call.
+    pub fn take_sightings(&mut self) -> Vec<Sighting> {
+        self.topics.take_sightings()
+    }
+
+    /// Whether an unavailable topic or partition has become available since the last call.
     pub fn take_healed(&mut self) -> bool {
         std::mem::take(&mut self.topics.healed)
     }
@@ -255,7 +309,7 @@ impl Publisher {
     }
 
     async fn look_up(&mut self, name: &str) -> Result<usize, Error> {
-        let index = self.topics.look_up(name).await?;
+        let index = self.topics.look_up(name, &mut self.precautions.stalls).await?;
         let topic = &mut self.topics.all[index];
         topic.suspicion += self.precautions.take_suspicion(name);
         if topic.facts.is_ok() {
@@ -267,30 +321,32 @@ impl Publisher {
     #[inline]
     fn place_in(&mut self, index: usize, record: &Record<'_>) -> Result<Placement, Rejection> {
         let topic = &mut self.topics.all[index];
+        topic.is_wanted |= topic.facts.is_err();
         let facts = topic.facts.as_ref().map_err(|why| Rejection::Topic(topic.name.clone(), *why))?;
         let size = topic::size(record);
         let objection = facts.objection(record, size, self.producer.message_limit);
-        match objection.or_else(|| self.precautions.conviction(record)) {
-            Some(reason) => Err(Rejection::Record(reason)),
-            None => Ok(Placement {
-                topic: index,
-                partition: topic.partition_for(record, size, facts.partitions),
-                size,
-            }),
+        if let Some(reason) = objection.or_else(|| self.precautions.conviction(record)) {
+            return Err(Rejection::Record(reason));
         }
+        let is_compacted = facts.compacted == Some(true);
+        let partition = topic.partition_for(record, size, facts.partitions)?;
+        Ok(Placement { topic: index, partition, size, is_compacted })
     }
 
     #[inline]
-    fn handle_ack(&mut self, placement: Placement, send_more: bool) -> Result<(), Error> {
-        let Placement { partition, size, .. } = placement;
+    fn handle_ack(&mut self, sent: &InFlight, send_more: bool) -> Result<(), Error> {
+        let Placement { partition, size, .. } = sent.placement;
         self.queued_bytes -= size + RECORD_COST;
-        let topic = &mut self.topics.all[placement.topic];
+        let topic = &mut self.topics.all[sent.placement.topic];
         topic.delivered = (topic.delivered.0 + 1, topic.delivered.1 + size as u64);
         topic.suspicion = topic.suspicion.saturating_sub(1);
-        topic.lanes[partition as usize].handle_ack(size, self.now);
+        let state = &mut topic.partitions[partition as usize];
+        state.lane.handle_ack(size, self.now);
+        state.last_acknowledged = state.last_acknowledged.max(Some(sent.ticket));
         let window = topic.window();
         while send_more
-            && let Some((record, slot)) = topic.lanes[partition as usize].poll_send(window, self.now)
+            && let Some((record, slot)) =
+                topic.partitions[partition as usize].lane.poll_send(window, self.now)
         {
             produce(topic, record.outgoing(partition), slot)?;
             if window < usize::MAX {
@@ -300,58 +356,25 @@ impl Publisher {
         Ok(())
     }
 
-    fn handle_failure(&mut self, sent: &InFlight, code: RDKafkaErrorCode) -> Error {
-        use RDKafkaErrorCode::*;
-        let topic = &self.topics.all[sent.placement.topic];
-        let reason = match code {
-            Inconsistent => "it was reported as delivered without an offset, which proves nothing".to_owned(),
-            PurgeQueue | PurgeInflight => {
-                self.producer.client.client().fatal_error().unzip().1.unwrap_or(code.to_string())
-            }
-            _ => code.to_string(),
-        };
-        if matches!(
-            code,
-            MessageSizeTooLarge
-                | MessageBatchTooLarge
-                | InvalidRecord
-                | InvalidDifferentRecord
-                | InvalidTimestamp
-        ) {
-            match sent.digest.filter(|_| topic.suspicion > 0) {
-                Some(digest) => {
-                    self.precautions.convict(digest, format!("topic {} refused it: {reason}", topic.name))
-                }
-                None => self.precautions.suspect(&topic.name, topic.unsettled),
-            }
-        }
-        Error::Delivery { topic: topic.name.clone(), reason }
-    }
-
     fn tick(&mut self) -> Result<(), Error> {
         if self.now - self.ticked < TICK {
             return Ok(());
         }
         self.ticked = self.now;
         let oldest = self.in_flight.iter().min_by_key(|(ticket, _)| ticket);
-        let since =
-            |ticket| self.oldest.filter(|(known, _)| *known == ticket).map_or(self.now, |(_, since)| since);
-        self.oldest = oldest.map(|(ticket, _)| (*ticket, since(*ticket)));
-        let patience = STALL + Duration::from_secs(self.queued_bytes as u64 >> 20);
-        if let Some(((_, sent), (_, since))) = oldest.zip(self.oldest)
-            && self.now - since > patience
-        {
-            let Placement { topic, partition, .. } = sent.placement;
-            let trouble = self.producer.context().trouble().map(|trouble| format!(" ({})", trouble.reason));
-            return Err(Error::Delivery {
-                topic: self.topics.all[topic].name.clone(),
-                reason: format!(
-                    "partition {partition} acknowledged nothing for {patience:?}{}",
-                    trouble.unwrap_or_default()
-                ),
-            });
-        }
-        self.topics.refresh(self.now)
+        self.oldest = oldest.map(|&(ticket, InFlight { placement, .. })| {
+            self.oldest.filter(|known| known.ticket == ticket).unwrap_or(Oldest {
+                ticket,
+                placement,
+                since: self.now,
+            })
+        });
+        let late = self
+            .oldest
+            .map(|oldest| (oldest.placement, self.now - oldest.since))
+            .filter(|(_, waited)| *waited > LATE);
+        self.topics.refresh(self.now, late, &mut self.precautions.stalls)?;
+        self.oldest.map_or(Ok(()), |oldest| self.ensure_worth_waiting(oldest))
     }
 }
 
