@@ -5,11 +5,11 @@
 
 use std::collections::HashMap;
 
-use outboxd_publisher::Sighting;
+use outboxd_publisher::{Publisher, Sighting};
 use tokio_postgres::Client;
 use tokio_postgres::types::Type;
 
-use crate::Result;
+use crate::{Deployment, Result};
 
 /// The topic that the pipeline's events went to.
 #[derive(Debug, Clone, PartialEq, Eq)]
@@ -108,16 +108,24 @@ pub(crate) async fn store(sql: &Client, pipeline: &str, changed: &[(String, Know
     Ok(())
 }
 
-/// The topics that someone created by hand. The broker's defaults would bring such a topic back wrong.
-pub(crate) async fn protected(sql: &Client, pipeline: &str) -> Result<Vec<String>> {
-    Ok(sql
-        .query_scalar("SELECT name FROM outboxd.topic WHERE pipeline = $1 AND NOT on_demand", &[&pipeline])
-        .await?)
+/// Keeps the publisher from having the broker create a topic that someone once created by hand. The
+/// broker's defaults would bring such a topic back wrong.
+pub(crate) async fn protect(deployment: &Deployment, publisher: &mut Publisher) -> Result<()> {
+    if deployment.is_upgraded().await? {
+        let query = "SELECT name FROM outboxd.topic WHERE pipeline = $1 AND NOT on_demand";
+        for topic in deployment.sql.query_scalar(query, &[&deployment.name]).await? {
+            publisher.protect(topic, true);
+        }
+    }
+    Ok(())
 }
 
-/// Has the relay take these topics for new ones. Returns how many of them it knew.
-pub async fn forget(sql: &Client, pipeline: &str, topics: &[String]) -> Result<u64> {
+/// Has the relay take these topics, or with `None` all, for new ones. Returns how many of them it knew.
+pub async fn forget(sql: &Client, pipeline: &str, topics: Option<&[String]>) -> Result<u64> {
     Ok(sql
-        .execute("DELETE FROM outboxd.topic WHERE pipeline = $1 AND name = ANY ($2)", &[&pipeline, &topics])
+        .execute(
+            "DELETE FROM outboxd.topic WHERE pipeline = $1 AND coalesce(name = ANY ($2), true)",
+            &[&pipeline, &topics],
+        )
         .await?)
 }

@@ -30,7 +30,7 @@ pub(super) async fn execute(file: &ConfigFile, args: Args) -> anyhow::Result<Exi
         let shown = printable(&topic);
         args.consent
             .confirm(&format!("Give up the events that topic {shown} held before it was deleted?"))?;
-        if topics::forget(&deployment.sql, &deployment.name, std::slice::from_ref(&topic)).await? == 0 {
+        if topics::forget(&deployment.sql, &deployment.name, Some(std::slice::from_ref(&topic))).await? == 0 {
             return Err(Error::Failed(format!(
                 "the pipeline knows no topic {shown}; `outboxd status` names those at fault"
             ))

@@ -171,6 +171,16 @@ impl Holds {
         self.store(deployment).await
     }
 
+    /// Ends a replay that has gone through. It has restored the held topics, so the relay takes them as they are now.
+    pub(super) async fn finish(&mut self, deployment: &Deployment) -> Result<()> {
+        if deployment.is_upgraded().await? {
+            for hold in &self.own {
+                crate::topics::forget(&deployment.sql, &deployment.name, hold.topics.as_deref()).await?;
+            }
+        }
+        self.release(deployment).await
+    }
+
     pub(crate) async fn release(&mut self, deployment: &Deployment) -> Result<()> {
         delete(deployment, &std::mem::take(&mut self.own).iter().map(|hold| hold.seq).collect::<Vec<_>>())
             .await

@@ -154,7 +154,7 @@ impl Replay {
             let outcome = self.attempt(&mut holds, &mut precautions, &mut has_sent, stop, progress).await;
             failures = if self.request.command() == before { failures + 1 } else { 0 };
             match outcome {
-                Ok(true) => return holds.release(&self.deployment).await.map(|()| None),
+                Ok(true) => return holds.finish(&self.deployment).await.map(|()| None),
                 Ok(false) => break None,
                 Err(Error::Transient(error)) if failures <= RETRIES && !stop.is_cancelled() => {
                     tracing::warn!(error, "going on from the last acknowledged record");

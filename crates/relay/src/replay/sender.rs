@@ -45,8 +45,10 @@ impl<T> Sender<T> {
         precautions: Precautions,
     ) -> Result<Self> {
         let producer = Producer::connect(&Cluster::new(&deployment.config.kafka)?, None).await?;
+        let mut publisher = Publisher::new(producer, precautions);
+        crate::topics::protect(deployment, &mut publisher).await?;
         Ok(Self {
-            publisher: Publisher::new(producer, precautions),
+            publisher,
             ledger: Ledger::new(Progress::default()),
             mark,
             topic_grace: deployment.config.parking.topic_grace.max(SHORTEST_GRACE),
@@ -78,9 +80,9 @@ impl<T> Sender<T> {
         }
         record.headers.push((HEADER, Some(self.mark.as_bytes())));
         let mut placed = self.publisher.place(&record).await?;
-        if let Err(Rejection::Topic(..)) = placed {
-            Box::pin(self.await_topic(record.topic)).await?;
-            placed = self.publisher.place(&record).await?;
+        if placed.as_ref().is_err_and(Rejection::may_heal) {
+            placed = Box::pin(self.publisher.place_by(&record, std::time::Instant::now() + self.topic_grace))
+                .await?;
         }
         match placed {
             Ok(placement) => {

@@ -86,9 +86,7 @@ impl Session {
             fence.id = None;
         }
         let mut publisher = Publisher::new(producer, std::mem::take(&mut memory.precautions));
-        for topic in topics::protected(&deployment.sql, &deployment.name).await? {
-            publisher.protect(topic, true);
-        }
+        topics::protect(&deployment, &mut publisher).await?;
 
         let mut start = state.progress;
         start.parked = committed.as_ref().map_or(start.parked, |committed| committed.parked_through);
