@@ -17,6 +17,7 @@ mod former_leaders;
 mod guards;
 mod guesses;
 mod harness;
+mod ids;
 mod init;
 mod large_objects;
 mod many_parked;

@@ -7,11 +7,13 @@ use outboxd_decoder::System;
 use tokio::time::{sleep, timeout};
 
 use crate::alarms::Alarms;
+use crate::ids::Watch;
 use crate::window::upkeep::Upkeep;
 use crate::{Deployment, Result, pruning};
 
 const THINNING_INTERVAL: Duration = Duration::from_secs(300);
 const WINDOW_INTERVAL: Duration = Duration::from_secs(2);
+const IDS_INTERVAL: Duration = Duration::from_secs(1);
 const OPENING_TIMEOUT: Duration = Duration::from_secs(3);
 
 /// Opens the replay window, and returns the work that runs until it is dropped with its session.
@@ -22,12 +24,14 @@ pub(crate) async fn prepare(
     system: System,
     alarms: Alarms,
 ) -> impl Future<Output = ()> + use<> {
-    let mut window = Upkeep::new(slot, alarms);
+    let mut window = Upkeep::new(slot, alarms.clone());
+    let ids = Watch::new(alarms.clone());
     // The first round tries again, and reports.
     let _ = timeout(OPENING_TIMEOUT, window.ensure_slot(&deployment)).await;
     async move {
         tokio::join!(
             repeat(&deployment, "keep the replay window", WINDOW_INTERVAL, window),
+            repeat(&deployment, "watch the ids", IDS_INTERVAL, ids),
             repeat(&deployment, "thin the checkpoint history", THINNING_INTERVAL, Thinning),
             pruning::run(&deployment, &system),
         );
@@ -41,6 +45,12 @@ trait Chore {
 impl Chore for Upkeep {
     async fn perform(&mut self, deployment: &Deployment) -> Result<()> {
         self.tend(deployment).await
+    }
+}
+
+impl Chore for Watch {
+    async fn perform(&mut self, deployment: &Deployment) -> Result<()> {
+        self.look(deployment).await
     }
 }
 

@@ -22,6 +22,7 @@ mod exactly_once;
 mod feed;
 pub mod guard;
 mod housekeeping;
+pub mod ids;
 mod keeper;
 mod marking;
 pub mod metrics;

@@ -9,9 +9,10 @@ use anyhow::Context;
 use clap::builder::NonEmptyStringValueParser;
 use outboxd_config::read_text;
 use outboxd_connect::Sql;
-use outboxd_init::{Answers, Connector, Flag, Plan, Question, STANDARD_TABLE};
+use outboxd_init::{Answers, Connector, Flag, Plan, Question, STANDARD_TABLE, Value};
+use outboxd_relay::ids::{self, Clash};
 use outboxd_relay::setup::{self, checks};
-use outboxd_relay::{Deployment, Error, Outbox};
+use outboxd_relay::{Deployment, Error, Outbox, Outboxes, printable};
 use outboxd_router::Mapping;
 use secrecy::ExposeSecret;
 
@@ -119,7 +120,7 @@ pub(super) async fn execute(file: &ConfigFile, args: Args) -> anyhow::Result<Exi
         }
         terminal::insist(&format!("Replace {}?", path.display()))?;
     }
-    let plan = plan(&args, path).await?;
+    let mut plan = plan(&args, path).await?;
     if args.print_sql {
         let mut config = plan.config;
         // The password file is not written.
@@ -128,6 +129,7 @@ pub(super) async fn execute(file: &ConfigFile, args: Args) -> anyhow::Result<Exi
         terminal::print(setup::script(&deployment, plan.needs_table.then_some(STANDARD_TABLE)).await?)?;
         return Ok(ExitCode::SUCCESS);
     }
+    keep_ids_apart(&mut plan).await?;
     write(&plan, path).await?;
     let json = serde_json::json!({
         "file": path.display().to_string(),
@@ -175,6 +177,27 @@ async fn fit(sql: &Sql, config: &outboxd_config::Outbox) -> Result<Mapping, Stri
         Ok(outbox.config.mapping)
     };
     fitted.await.map_err(|error: Error| error.to_string())
+}
+
+/// A connector can capture several tables that count their ids through the same numbers.
+async fn keep_ids_apart(plan: &mut Plan) -> anyhow::Result<()> {
+    if plan.config.outboxes.len() < 2 {
+        return Ok(());
+    }
+    let outboxes = Outboxes::resolve(&plan.sql, &plan.config).await?;
+    let clashes = ids::clashes(&plan.sql, &outboxes).await?;
+    for (outbox, section) in outboxes.iter().zip(&mut plan.draft.outboxes) {
+        if let Some(Clash { first, second, new_id }) =
+            clashes.iter().find(|clash| *clash.second == *outbox.name)
+        {
+            section.set("id", Value::text(new_id), "the prefix keeps these ids apart from another table's");
+            plan.notes.push(printable(&format!(
+                "The ids of {second} get a prefix, since {first} counts through the same numbers and an inbox would \
+                 drop events of one as repeats of the other."
+            )));
+        }
+    }
+    Ok(())
 }
 
 fn ask(question: &Question) -> anyhow::Result<String> {

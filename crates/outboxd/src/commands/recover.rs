@@ -12,6 +12,9 @@ pub(super) struct Args {
     /// Publish only the rows that also meet this SQL condition, where you know that the others were sent
     #[arg(long = "where", value_name = "SQL")]
     only: Option<String>,
+    /// Go on although events may get ids that other events had
+    #[arg(long)]
+    keep_ids: bool,
     /// Say what happened and how many rows would be published, and change nothing
     #[arg(long)]
     dry_run: bool,
@@ -31,6 +34,9 @@ pub(super) async fn execute(file: &ConfigFile, args: Args) -> anyhow::Result<Exi
         return Ok(ExitCode::SUCCESS);
     };
 
+    if !args.keep_ids {
+        recovery.ensure_ids_are_unique().await?;
+    }
     let reason = recovery.gap.reason.clone();
     let what_happened = format!("What happened: {}.", printable(reason.as_bytes()));
     // Where nobody is asked, the log is not read twice only to count it.

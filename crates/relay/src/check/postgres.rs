@@ -10,7 +10,7 @@ use crate::setup::{self, checks, publication};
 use crate::slot::{self, Slot};
 use crate::status::Vitals;
 use crate::window::{self, Closed, Window};
-use crate::{Deployment, Error, Outbox, Outboxes, Result};
+use crate::{Deployment, Error, Outbox, Outboxes, Result, ids};
 
 /// What the checks of Kafka build on.
 #[derive(Default)]
@@ -52,6 +52,8 @@ pub(super) async fn check(deployment: &Deployment, findings: &mut Findings) -> R
         interrupted => first_start(deployment, interrupted.as_ref(), &outboxes, findings).await,
     };
     findings.require("outbox", outcome);
+    let ids = check_ids(deployment, state.as_ref(), findings).await;
+    findings.require("ids", ids);
     Resolved { state, outboxes }
 }
 
@@ -133,6 +135,24 @@ async fn later_start(
             findings.require("privileges", ensure_owned(deployment, outbox).await);
         }
     }
+    Ok(())
+}
+
+async fn check_ids(deployment: &Deployment, state: Option<&State>, findings: &mut Findings) -> Result<()> {
+    let sql = &deployment.sql;
+    // An outbox that does not resolve has been reported already.
+    let Ok(outboxes) = Outboxes::resolve(sql, &deployment.config).await else { return Ok(()) };
+    let known = state.map(Fingerprint::stored).transpose()?.unwrap_or_default();
+    if findings.require("ids", ids::ensure_no_clash(sql, &outboxes, &known).await).is_some() {
+        ids::clashes(sql, &outboxes).await?.iter().for_each(|clash| findings.fault("ids", clash.to_string()));
+    }
+    if let Some(state) = state {
+        ids::reuses(deployment, state, &outboxes)
+            .await?
+            .into_iter()
+            .for_each(|reuse| findings.fault("ids", reuse));
+    }
+    ids::advice(sql, &outboxes).await?.into_iter().for_each(|advice| findings.advise("ids", advice));
     Ok(())
 }
 

@@ -34,12 +34,13 @@ use self::diagnosis::Diagnosis;
 use self::log::OldSlot;
 use self::selection::Selection;
 use crate::guard::Fingerprint;
+use crate::ids::{self, Clash};
 use crate::marking::owed;
 use crate::setup::tables::Known;
 use crate::setup::{self, checks, publication};
 use crate::slot::{self, Slot};
 use crate::window::Recovered;
-use crate::{Deployment, Gap, Outboxes, Result, replay};
+use crate::{Deployment, Error, Gap, Outboxes, Result, replay};
 
 /// A gap, with the right to close it. No relay leads until this is dropped.
 pub struct Recovery {
@@ -92,6 +93,23 @@ impl Recovery {
         Ok(Some(Self { gap, deployment, state, system, guards_hold, outboxes, known, selection }))
     }
 
+    /// Refuses ids that other events have, since an inbox would drop what is published under them.
+    pub async fn ensure_ids_are_unique(&self) -> Result<()> {
+        let Self { deployment, state, outboxes, .. } = self;
+        let mut faults: Vec<_> =
+            ids::clashes(&deployment.sql, outboxes).await?.iter().map(Clash::to_string).collect();
+        // In another cluster every sequence is a new one, and a restore has kept its value.
+        if self.system.id == state.system_id {
+            faults.extend(ids::reuses(deployment, state, outboxes).await?);
+        }
+        match faults.first() {
+            Some(fault) => {
+                Err(Error::Config(format!("{fault}. If no consumer can be misled, pass --keep-ids")))
+            }
+            None => Ok(()),
+        }
+    }
+
     /// Leaves the pipeline ready to run, with the missed events first in line.
     pub async fn stage(mut self) -> Result<Report> {
         if migrations::version(&self.deployment.sql).await? < migrations::LATEST {
@@ -120,6 +138,10 @@ impl Recovery {
         transaction.batch_execute("SET LOCAL synchronous_commit = on").await?;
         known.store_names(transaction.client(), name).await?;
         self.selection.discard_broken_backfill(transaction.client(), name).await?;
+        if !self.gap.failover {
+            // A person has had the ids checked, or has chosen to keep them.
+            ids::forget(transaction.client(), name).await?;
+        }
         owed::forget_transactions(transaction.client(), name).await?;
         let (counts, log_is_whole) = self
             .stage_missed(&mut transaction, old_slot.as_ref(), stream_had_every_row, &start, &fingerprint)

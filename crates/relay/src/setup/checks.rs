@@ -7,9 +7,10 @@ use tokio_postgres::Client;
 pub use super::clock::ensure_pending_ignores_clock;
 pub use super::large_objects::ensure_payload_is_inline;
 use super::{pending, planned_publication, planned_slot, publication};
+use crate::guard::Fingerprint;
 use crate::outbox::reading_error;
 use crate::slot::Slot;
-use crate::{Deployment, Error, Outbox, Outboxes, Result, marking};
+use crate::{Deployment, Error, Outbox, Outboxes, Result, ids, marking};
 
 pub async fn ensure_logical(sql: &Client) -> Result<()> {
     let level: String = sql.query_one_scalar("SELECT current_setting('wal_level')", &[]).await?;
@@ -82,6 +83,7 @@ pub async fn ensure_startable(
     let (name, publication) = (planned_slot(deployment), planned_publication(deployment));
     let named = deployment.config.postgres.slot.is_some();
     ensure_not_moved(deployment).await?;
+    ids::ensure_no_clash(&deployment.sql, outboxes, &Fingerprint::default()).await?;
     let has_publication = publication::exists(&deployment.sql, publication).await?;
     let fault = match slot {
         Some(Slot { usable_here: false, .. }) => Some(format!(

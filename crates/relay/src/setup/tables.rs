@@ -12,7 +12,7 @@ use tokio_postgres::types::Json;
 use super::{checks, may_have_pending, publication, stage_pending, temporary_slot};
 use crate::catalog::Table;
 use crate::guard::Fingerprint;
-use crate::{Deployment, Error, Outbox, Outboxes, Result, printable};
+use crate::{Deployment, Error, Outbox, Outboxes, Result, ids, printable};
 
 /// A stored fingerprint, under the names that its tables have in the configuration now.
 pub(crate) struct Known {
@@ -67,6 +67,7 @@ impl Known {
 pub(crate) async fn reconcile(deployment: &Deployment, state: &State, outboxes: &Outboxes) -> Result<()> {
     let (sql, publication) = (&deployment.sql, &state.publication);
     let known = Known::load(sql, state, outboxes).await?;
+    ids::ensure_no_clash(sql, outboxes, &known.fingerprint).await?;
     let mut fingerprint = known.fingerprint.clone();
     let mut writer = deployment.duplicate().await?;
 
