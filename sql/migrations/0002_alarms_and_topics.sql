@@ -2,7 +2,11 @@ ALTER TABLE outboxd.pipeline
     ADD alarms           jsonb NOT NULL DEFAULT '[]',  -- what the leader knows to be wrong
     ADD prefixes         text[] NOT NULL DEFAULT '{}', -- of the messages that it relays
     ADD forgotten        text[] NOT NULL DEFAULT '{}', -- outboxes that a configuration may leave out
-    ADD transactional_id text;                         -- what the last leader sent under, for the next to fence
+    ADD transactional_id text,                         -- what the last leader sent under, for the next to fence
+    ADD window_floor     pg_lsn,                       -- no replay starts before this, wherever the window's slot stands
+    ADD recovery         jsonb,                        -- what `outboxd recover` last staged, for `outboxd verify`
+    ADD sequences        jsonb NOT NULL DEFAULT '{}',  -- by table, how far the sequence behind its ids has counted
+    ADD table_starts     jsonb;                        -- when each table joined; NULL if version 1 set the pipeline up
 
 -- The topics that events have gone to, as they were then.
 CREATE TABLE outboxd.topic (
@@ -17,7 +21,10 @@ CREATE TABLE outboxd.topic (
 );
 CREATE INDEX ON outboxd.topic (pipeline) WHERE fault IS NOT NULL;
 
-ALTER TABLE outboxd.pipeline
-    ADD window_floor pg_lsn,                      -- no replay starts before this, wherever the window's slot stands
-    ADD recovery     jsonb,                       -- what `outboxd recover` last staged, for `outboxd verify`
-    ADD sequences    jsonb NOT NULL DEFAULT '{}'; -- by table, how far the sequence behind its ids has counted
+-- With `columns`, key_values holds the whole row, in which long values outside the key are abridged.
+ALTER TABLE outboxd.unmarked
+    ADD columns       jsonb,   -- the row's columns when it was written
+    ADD key_is_unique boolean, -- key_columns were the table's key
+    ADD lsn           pg_lsn,  -- where the row committed
+    ADD error         text;    -- why this row could not be marked when others could
+CREATE INDEX ON outboxd.unmarked (pipeline, seq) WHERE error IS NOT NULL;

@@ -95,10 +95,11 @@ fn it_names_the_transaction_that_blocks_the_slot_and_survives_kills_at_each_step
 
     // With the slot made, the copy of the pending rows waits for this lock.
     f.db.execute(
-        "CREATE FUNCTION gate() RETURNS bool LANGUAGE sql AS 'SELECT pg_advisory_xact_lock_shared(7) IS NOT NULL'",
+        "CREATE FUNCTION gate(uuid) RETURNS bool LANGUAGE plpgsql IMMUTABLE
+         AS 'BEGIN RETURN pg_advisory_xact_lock_shared(7) IS NOT NULL; END'",
     );
     blocker.execute("SELECT pg_advisory_lock(7)");
-    let mut relay = config.clone().outbox(r#"pending = "published_at IS NULL AND gate()""#).spawn(&["run"]);
+    let mut relay = config.clone().outbox(r#"pending = "published_at IS NULL AND gate(id)""#).spawn(&["run"]);
     f.db.wait_until(
         "EXISTS (SELECT FROM pg_locks WHERE locktype = 'advisory' AND objid = 7 AND NOT granted)",
     );

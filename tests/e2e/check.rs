@@ -160,7 +160,7 @@ fn a_publication_that_would_lose_events_is_a_fault() {
     let both = one.clone().with("outbox = [{ table = 'second', topic = '{event_type}' }]");
     both.start().stop();
     check(&both).passes();
-    check(&one).has("fault", &["public.second is part of this pipeline", "DROP TABLE"]);
+    check(&one).has("fault", &["public.second is part of this pipeline", "outboxd forget --table"]);
 
     f.wait_until_slot_is_free();
     f.db.execute(&format!("ALTER PUBLICATION {} DROP TABLE outbox", f.name));

@@ -1,11 +1,13 @@
 //! A topic is deleted, and perhaps created again, under a relay that has no hold on it.
 
 use std::collections::{HashMap, HashSet};
+use std::time::Duration;
 
-use outboxd_tests::{Config, Fixture, eventually};
+use outboxd_tests::{Config, Fixture, Record, eventually, throughout};
 
 use crate::monitoring::Http;
 use crate::parking::NONE_PARKED;
+use crate::replay::holds::assert_nothing_stale;
 
 fn problems(config: &Config) -> String {
     config.json(&["status"])["problems"].to_string()
@@ -40,7 +42,8 @@ fn a_topic_that_someone_created_does_not_come_back_with_the_brokers_defaults() {
     f.db.wait_until(NONE_PARKED);
     wait_for_problem(&config, "deleted and created again");
     config.run(&["replay", "--rewind", "--topic", &f.events(), "--since", "1h", "--yes"]).success();
-    f.delivered();
+    f.delivered_all_but(0);
+    assert_nothing_stale(&f);
     http.wait_for_readiness(200, "leader");
     eventually("the alarm to go", || problems(&config) == "[]");
 }
@@ -84,4 +87,28 @@ fn keys_keep_their_order_in_a_topic_that_is_replaced_under_load() {
             );
         }
     }
+}
+
+/// The broker knows nothing of the relay's producer in the new topic, so it would take a second batch
+/// although it has refused the first.
+#[test]
+fn an_event_that_a_replaced_topic_refuses_is_not_overtaken() {
+    let f = Fixture::new();
+    f.kafka.create_topic(&f.events(), 1, &[]);
+    let proxy = f.kafka.proxy();
+    let config = f.config().set("kafka.brokers", proxy.address()).property("compression.type", "none");
+    let _relay = config.property("batch.num.messages", "1").start();
+    f.write(10);
+    f.wait_until_confirmed();
+
+    f.kafka.delete_topic(&f.events());
+    f.kafka.create_topic(&f.events(), 1, &[("max.message.bytes", "1000")]);
+    f.kafka.produce(&[Record { topic: f.events(), ..Record::default() }]);
+    throughout(Duration::from_secs(1), "the relay sends nothing", || f.kafka.written(&f.events()) == 1);
+    proxy.delay(Duration::from_millis(200));
+    f.db.execute(
+        &[f.insert_sql("k", &format!("\"{}\"", "x".repeat(2000))), f.insert_sql("k", "{}")].join("; "),
+    );
+    f.wait_until_confirmed();
+    assert_eq!((f.db.count("outboxd.parked"), f.kafka.written(&f.events())), (2, 1));
 }

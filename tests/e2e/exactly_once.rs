@@ -118,3 +118,20 @@ fn the_position_lives_in_a_compacted_topic_and_losing_it_loses_no_event() {
     assert_eq!(relay.logged("Kafka holds no position"), 1);
     f.delivered().exactly_once();
 }
+
+#[test]
+fn a_table_that_joins_repeats_none_of_the_rows_that_the_slot_already_holds() {
+    let f = Fixture::new();
+    f.db.execute(
+        "CREATE TABLE second (LIKE outbox INCLUDING ALL); CREATE PUBLICATION everything FOR ALL TABLES",
+    );
+    let config = exactly_once(&f).set("postgres.publication", "everything");
+    let write_second = || f.load().table("second").write(100);
+    write_second();
+    config.start().stop();
+    write_second();
+    let second = "[[outbox]]\ntable = 'second'\ntopic = '{event_type}'\nkey = '{aggregate_id}'";
+    let _relay = config.with(second).outbox(MARKING).start();
+    f.wait_until_confirmed();
+    f.delivered().exactly_once();
+}

@@ -5,6 +5,8 @@ use std::time::Duration;
 
 use outboxd_tests::{Fixture, eventually, throughout};
 
+use crate::pruning::{NOISE, PRUNE, await_pruning_of_a_new_row};
+
 const END_WALSENDER: &str = "SELECT pg_terminate_backend(active_pid) FROM pg_replication_slots
     WHERE slot_name = current_database()";
 
@@ -77,4 +79,23 @@ fn a_leader_that_stalled_while_starting_deletes_none_of_its_successors_parked_ev
     former.thaw();
     former.wait_for_log("reconnecting");
     assert_eq!(f.db.count("outboxd.parked"), 1);
+}
+
+#[test]
+fn a_leader_that_is_cut_off_prunes_nothing_once_it_has_been_replaced() {
+    let f = Fixture::with_own_postgres();
+    let proxy = f.postgres.proxy();
+    let _former = f.config().set("postgres.url", f.db.url_via(&proxy)).outbox(PRUNE).start();
+    let mut successor = f.config().start_standby();
+    await_pruning_of_a_new_row(&f);
+
+    // It learns nothing on its open connections, and each pass makes a new one.
+    proxy.stall_open();
+    f.db.execute(END_WALSENDER);
+    successor.wait_for_log("streaming");
+    f.write(20);
+    throughout(Duration::from_secs(4), "the successor keeps its rows", || {
+        f.db.execute(NOISE);
+        f.db.count("outbox") == 20
+    });
 }

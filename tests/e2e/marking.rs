@@ -91,7 +91,7 @@ fn a_failing_mark_puts_no_payload_in_the_log() {
     f.db.execute("ALTER TABLE outbox ADD CONSTRAINT never_sent CHECK (published_at IS NULL)");
     let mut relay = f.config().outbox(MARK).start();
     f.insert("k", r#""card number""#);
-    assert!(relay.wait_for_log("still cannot mark").contains("never_sent"));
+    assert!(relay.wait_for_log("cannot mark").contains("never_sent"));
     assert_eq!(relay.logged("card number"), 0);
 }
 
@@ -220,7 +220,7 @@ fn a_mistaken_statement_or_a_missing_right_shows_at_start_up() {
 }
 
 #[test]
-fn an_owed_mark_never_matches_on_part_of_its_key() {
+fn an_owed_mark_follows_a_renamed_part_of_its_key() {
     let f = Fixture::new();
     f.db.execute("CREATE TABLE events (tenant int, n int, PRIMARY KEY (tenant, n)); INSERT INTO events VALUES (1, 1), (1, 2)");
     let config = |column: &str| {
@@ -243,20 +243,19 @@ fn an_owed_mark_never_matches_on_part_of_its_key() {
     f.db.wait_until("EXISTS (SELECT FROM outboxd.unmarked)");
     relay.stop();
     f.db.execute("DROP TRIGGER refuse ON events; ALTER TABLE events RENAME n TO number");
-    let mut relay = config("number").start();
-    relay.wait_for_log("delivered but stay unmarked");
+    let _relay = config("number").start();
     f.db.wait_until(NONE_OWED);
-    assert_eq!(f.db.count("events"), 2);
+    assert_eq!(f.db.column("SELECT number FROM events"), ["2"]);
 }
 
 #[test]
 fn an_owed_mark_outlasts_a_marker_column_that_is_missing_for_a_while() {
     let f = Fixture::new();
     let mut relay = f.config().outbox(MARK).start();
-    f.db.execute("ALTER TABLE outbox RENAME published_at TO sent_at");
+    f.db.execute("ALTER TABLE outbox DROP published_at");
     f.insert("k", "{}");
-    relay.wait_for_log("still cannot mark");
-    f.db.execute("ALTER TABLE outbox RENAME sent_at TO published_at");
+    relay.wait_for_log("cannot mark");
+    f.db.execute("ALTER TABLE outbox ADD published_at timestamptz");
     f.db.wait_until(&format!("{ALL_MARKED} AND {NONE_OWED}"));
 }
 
@@ -300,7 +299,8 @@ fn moved_rows_are_not_sent_again_after_a_rename() {
         f.db.execute("ALTER TABLE outbox RENAME TO events");
         let renamed = config.clone().outbox("table = 'events'");
         if is_recovered {
-            config.run(&["run"]).exited(3);
+            f.wait_until_slot_is_free();
+            f.db.execute(&format!("SELECT pg_drop_replication_slot('{}')", f.name));
             renamed.run(&["recover", "--yes"]).success();
         }
         let _relay = renamed.start();

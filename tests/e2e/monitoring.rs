@@ -150,7 +150,7 @@ fn a_leader_cut_off_from_kafka_turns_red_while_idle_ones_and_standbys_stay_green
         assert_eq!((second.get("/readyz").0, third.get("/readyz")), (200, (200, "leader\n".into())));
         first.get("/readyz").0 == 503
     });
-    assert!(first.metric("oldest_unsent_age_seconds") > Some(5.0));
+    eventually("the event's age to grow", || first.metric("oldest_unsent_age_seconds") > Some(5.0));
     assert_eq!((first.metric("ready"), first.get("/healthz").0), (Some(0.0), 200));
 
     leader.freeze();

@@ -8,7 +8,7 @@ use crate::sizes::LONG;
 
 pub(crate) const PRUNE: &str = r#"prune = { column = "created_at", after = "1s" }"#;
 /// An idle relay stores ever fewer checkpoints, and pruning follows them.
-const NOISE: &str = "SELECT pg_logical_emit_message(true, 'noise', repeat('x', 30000))";
+pub(crate) const NOISE: &str = "SELECT pg_logical_emit_message(true, 'noise', repeat('x', 30000))";
 
 /// Rows that an earlier relay has delivered.
 pub(crate) fn add_history(f: &Fixture, rows: u32) {
@@ -30,7 +30,7 @@ pub(crate) fn note_batches(f: &Fixture) {
 }
 
 /// A whole pass has run since this was called, with everything delivered so far behind its horizon.
-fn await_pruning_of_a_new_row(f: &Fixture) {
+pub(crate) fn await_pruning_of_a_new_row(f: &Fixture) {
     let id = f.insert("witness", "{}");
     await_pruning(f, &format!("id = '{id}'"));
 }

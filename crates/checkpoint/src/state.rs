@@ -1,6 +1,7 @@
 //! A pipeline's row in `outboxd.pipeline`.
 
 use jiff::Timestamp;
+use outboxd_connect::quote_literal;
 use outboxd_decoder::Lsn;
 use serde_json::Value;
 use tokio_postgres::types::{FromSqlOwned, PgLsn, Type};
@@ -125,6 +126,15 @@ impl Lease {
         );
         let row = sql.query_opt(&claim, &[&self.name, &walsender, &self.term, &leader]).await?;
         row.as_ref().map(State::from_row).transpose()
+    }
+
+    /// An SQL condition that holds for as long as this lease does, for a write that needs no transaction.
+    pub fn condition(&self) -> String {
+        format!(
+            "EXISTS (SELECT FROM outboxd.pipeline WHERE name = {} AND term = {})",
+            quote_literal(&self.name),
+            self.term
+        )
     }
 
     /// Begins a transaction whose commit is durable, on synchronous standbys too. `None` if the lease is lost.

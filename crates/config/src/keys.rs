@@ -22,6 +22,7 @@ pub(crate) const PARKING: Keys = &["enabled", "max_events", "max_size", "topic_g
 pub(crate) const OUTBOX: Keys = &[
     "table",
     "messages",
+    "binary",
     "filter",
     "id",
     "topic",

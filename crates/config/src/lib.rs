@@ -107,6 +107,8 @@ impl Default for Parking {
 #[derive(Debug, Clone)]
 pub struct Outbox {
     pub source: Source,
+    /// For messages: their content is bytes, and is never converted from the database's encoding.
+    pub binary: bool,
     pub mapping: Mapping,
     /// SQL: which existing rows the first start publishes.
     pub pending: Option<String>,

@@ -36,6 +36,9 @@ fn outbox(section: &Section<'_>) -> Result<Outbox, Error> {
     };
     let after_publish = section.optional("after_publish", after_publish)?.unwrap_or_default();
     let mapping = mapping(section, &source, &after_publish)?;
+    if let (Source::Table(_), Some(entry)) = (&source, section.get("binary")) {
+        return Err(entry.error("applies to messages; in a table, bytes belong in a bytea column"));
+    }
     if let Source::Messages(prefix) = &source {
         if let Some(entry) = TABLE_ONLY.iter().find_map(|key| section.get(key)) {
             return Err(entry.error("applies to a table, and messages have none"));
@@ -51,6 +54,7 @@ fn outbox(section: &Section<'_>) -> Result<Outbox, Error> {
     let pending = |entry: &Entry<'_>| if entry.value.is_bool() { entry.scalar() } else { entry.text() };
     Ok(Outbox {
         source,
+        binary: section.optional("binary", Entry::boolean)?.unwrap_or(false),
         mapping,
         pending: section.optional("pending", pending)?,
         order_by: section.optional("order_by", Entry::text)?,

@@ -10,6 +10,7 @@
 
 mod conninfo;
 mod database;
+mod encoding;
 mod error;
 mod exchange;
 mod liveness;
@@ -23,6 +24,7 @@ mod sql;
 mod tls;
 
 pub use database::{Database, Wire};
+pub use encoding::Encoding;
 pub use error::{Error, Failure, ServerError, describe};
 pub use liveness::{Activity, Backend, Link};
 pub use secret::Secret;

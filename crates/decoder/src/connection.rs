@@ -3,15 +3,14 @@
 use std::str::FromStr;
 use std::time::{Duration, Instant};
 
-use bytes::BytesMut;
 use fallible_iterator::FallibleIterator;
-use outboxd_connect::{Database, Wire, quote_ident, quote_literal};
+use outboxd_connect::{Database, Encoding, Wire, quote_ident, quote_literal};
 use postgres_protocol::message::backend::Message;
-use postgres_protocol::message::frontend;
 use tokio::io::AsyncWriteExt;
 
 use crate::feedback::SENDER_TIMEOUT;
 use crate::frames::Frames;
+use crate::transcoder::Transcoder;
 use crate::{Error, History, Lsn, Stream};
 
 const COPY_BOTH_RESPONSE: u8 = b'W';
@@ -107,8 +106,15 @@ impl Connection {
     }
 
     /// Takes the slot and streams the transactions that commit at or after `from`. Postgres starts
-    /// at the slot's own position instead if that is later, and does not say so.
-    pub async fn start(mut self, slot: &str, publication: &str, from: Lsn) -> Result<Stream, Error> {
+    /// at the slot's own position instead if that is later, and does not say so. With the database's
+    /// `encoding`, text is converted here and not by Postgres.
+    pub async fn start(
+        mut self,
+        slot: &str,
+        publication: &str,
+        from: Lsn,
+        encoding: Option<Encoding>,
+    ) -> Result<Stream, Error> {
         let round_trip = self.round_trip().await?;
         // Messages are always requested, because they count towards the ordinals.
         let command = format!(
@@ -116,8 +122,23 @@ impl Connection {
             quote_ident(slot),
             quote_literal(&quote_ident(publication)),
         );
-        self.query(&command).await?;
-        Ok(Stream::new(self.wire, self.frames, round_trip))
+
+        let command = match encoding {
+            Some(_) => self.stop_converting(&command).await?,
+            None => command.into_bytes(),
+        };
+        query(&mut self.wire, &mut self.frames, command).await?;
+        Ok(Stream::new(self.wire, self.frames, round_trip, encoding.map(Transcoder::new)))
+    }
+
+    /// Has Postgres send text as it is stored. It then expects the same of us, so this also gives
+    /// `next_command` in the database's encoding.
+    async fn stop_converting(&mut self, next_command: &str) -> Result<Vec<u8>, Error> {
+        let convert =
+            format!("SELECT encode(convert_to({}, 'SQL_ASCII'), 'hex')", quote_literal(next_command));
+        let converted: String = field(&self.query(&convert).await?, 0)?;
+        self.query("SET client_encoding = 'SQL_ASCII'").await?;
+        hex::decode(converted).map_err(|_| Error::garbled("converted command"))
     }
 
     /// The best of a few, since a busy machine delays some.
@@ -132,9 +153,10 @@ impl Connection {
     }
 }
 
-async fn query(wire: &mut Wire, frames: &mut Frames, command: &str) -> Result<Row, Error> {
-    let mut request = BytesMut::new();
-    frontend::query(command, &mut request)?;
+async fn query(wire: &mut Wire, frames: &mut Frames, command: impl AsRef<[u8]>) -> Result<Row, Error> {
+    // The library's own Query message takes only UTF-8.
+    let command = command.as_ref();
+    let request = [b"Q", &(command.len() as u32 + 5).to_be_bytes()[..], command, b"\0"].concat();
     wire.socket.write_all(&request).await?;
     wire.socket.flush().await?;
 

@@ -19,6 +19,7 @@ pub mod pgoutput;
 mod sequencer;
 mod stream;
 mod timeline;
+mod transcoder;
 pub mod tuple;
 pub mod wire;
 

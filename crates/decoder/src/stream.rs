@@ -9,6 +9,7 @@ use tokio_util::task::AbortOnDropHandle;
 use crate::frames::Frames;
 use crate::pacing::{self, Pacer};
 use crate::pgoutput::Message;
+use crate::transcoder::Transcoder;
 use crate::wire::ServerMessage;
 use crate::{Change, Error, Feedback, Sequencer};
 
@@ -24,6 +25,7 @@ const UNDEFINED_OBJECT: &str = "42704";
 pub struct Stream {
     socket: ReadHalf<Socket>,
     frames: Frames,
+    transcoder: Option<Transcoder>,
     sequencer: Sequencer,
     pacer: Pacer,
     last_heard: Instant,
@@ -35,7 +37,12 @@ pub struct Stream {
 }
 
 impl Stream {
-    pub(crate) fn new(Wire { socket, walsender }: Wire, frames: Frames, round_trip: Duration) -> Self {
+    pub(crate) fn new(
+        Wire { socket, walsender }: Wire,
+        frames: Frames,
+        round_trip: Duration,
+        transcoder: Option<Transcoder>,
+    ) -> Self {
         pacing::narrow_window(&socket, round_trip);
         let pacer = Pacer::new(Instant::now());
         let (socket, writer) = tokio::io::split(socket);
@@ -44,6 +51,7 @@ impl Stream {
         Self {
             socket,
             frames,
+            transcoder,
             sequencer: Sequencer::default(),
             pacer,
             last_heard: Instant::now(),
@@ -76,7 +84,8 @@ impl Stream {
         };
         let change = match ServerMessage::parse(self.frames.body(&frame))? {
             ServerMessage::XLogData { sent_at, data } => {
-                let message = Message::parse(data)?;
+                let message =
+                    Message::parse(self.transcoder.as_mut().map_or(Ok(data), |it| it.convert(data))?)?;
                 if let Some(committed_at) = self.sequencer.committed_at() {
                     self.pacer.handle_message(committed_at, sent_at, data.len());
                 }

@@ -1,6 +1,6 @@
 //! Everything that `init` reads from the database.
 
-use outboxd_connect::describe;
+use outboxd_connect::{Encoding, describe};
 use outboxd_router::printable;
 use tokio_postgres::{Client, SimpleQueryMessage, error::SqlState};
 
@@ -95,7 +95,10 @@ async fn rows(client: &Client, sql: &str) -> Result<Vec<Vec<Option<String>>>, Er
 }
 
 pub(crate) async fn sample(client: &Client, table: &mut Table) -> Result<(), Error> {
-    let columns = table.columns.iter().map(|column| column.sql.as_str()).collect::<Vec<_>>().join(", ");
+    let encoding = Encoding::of(client).await?;
+    let select =
+        |column: &Column| encoding.as_ref().map_or(column.sql.clone(), |_| Encoding::select(&column.sql));
+    let columns = table.columns.iter().map(select).collect::<Vec<_>>().join(", ");
     let samples = rows(client, &format!("SELECT {columns} FROM {} LIMIT {SAMPLES}", table.name)).await;
     table.samples = samples.map_err(|error| match error {
         Error::Sql(error) if error.code() == Some(&SqlState::INSUFFICIENT_PRIVILEGE) => {
@@ -107,6 +110,14 @@ pub(crate) async fn sample(client: &Client, table: &mut Table) -> Result<(), Err
         }
         error => error,
     })?;
+    if let Some(encoding) = encoding {
+        // A row with a value that has no UTF-8 form gives no record, and shows nothing about the others.
+        let convert = |value: &mut String| {
+            let text = encoding.selected(value).ok().and_then(|bytes| String::from_utf8(bytes).ok());
+            text.map(|text| *value = text).is_some()
+        };
+        table.samples.retain_mut(|row| row.iter_mut().flatten().all(convert));
+    }
     Ok(())
 }
 

@@ -16,7 +16,7 @@ pub struct Table {
     pub columns: Vec<Column>,
     /// The generated columns.
     pub generated: Vec<Column>,
-    /// A few rows in text form. Empty only if the table is.
+    /// A few rows in text form.
     pub samples: Vec<Vec<Option<String>>>,
 }
 

@@ -8,8 +8,9 @@
 use std::collections::VecDeque;
 use std::time::{Duration, Instant};
 
-/// Far below the broker's `producer.id.expiration.ms`, which is a day by default.
-const TRUST: Duration = Duration::from_secs(60);
+/// How long after an acknowledgement the broker is taken to still know this producer. It forgets when the
+/// topic is deleted and created again, which gives no sign to a producer that is idle meanwhile.
+const TRUST: Duration = Duration::from_secs(1);
 
 /// One partition's records in flight, and those waiting behind them.
 ///

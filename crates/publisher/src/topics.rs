@@ -77,16 +77,7 @@ impl Topics {
         stalls.partitions.extend(stalled.map(|it| (self.all[it.topic].name.clone(), it.partition)));
         match self.survey.as_mut().map(oneshot::Receiver::try_recv) {
             Some(Err(TryRecvError::Empty)) => return Ok(()),
-            Some(Ok(Survey { answers, brokers })) => {
-                for (broker, answers) in brokers {
-                    if answers {
-                        stalls.brokers.remove(&broker)
-                    } else {
-                        stalls.brokers.insert(broker)
-                    };
-                }
-                answers.into_iter().try_for_each(|answer| self.learn(answer, stalls).map(drop))?;
-            }
+            Some(Ok(survey)) => self.handle_survey(survey, stalls)?,
             _ => {}
         }
         self.surveyor.close_idle_creator();
@@ -117,6 +108,31 @@ impl Topics {
             receiver
         });
         Ok(())
+    }
+
+    /// Tries the brokers that have been silent and that lead a partition of this topic.
+    pub(crate) async fn probe_leaders(&mut self, name: &str, stalls: &mut Stalls) -> Result<(), Error> {
+        if stalls.brokers.is_empty() {
+            return Ok(());
+        }
+        let (surveyor, question, silent) =
+            (self.surveyor.clone(), self.question(name, false), stalls.brokers.clone());
+        self.handle_survey(blocking(move || surveyor.survey(vec![question], silent)).await, stalls)
+    }
+
+    fn handle_survey(
+        &mut self,
+        Survey { answers, brokers }: Survey,
+        stalls: &mut Stalls,
+    ) -> Result<(), Error> {
+        for (broker, answers) in brokers {
+            if answers {
+                stalls.brokers.remove(&broker);
+            } else {
+                stalls.brokers.insert(broker);
+            }
+        }
+        answers.into_iter().try_for_each(|answer| self.learn(answer, stalls).map(drop))
     }
 
     pub(crate) fn take_sightings(&mut self) -> Vec<Sighting> {

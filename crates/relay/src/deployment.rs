@@ -2,7 +2,7 @@ use std::sync::Arc;
 
 use outboxd_checkpoint::{Position, State, migrations};
 use outboxd_config::Config;
-use outboxd_connect::Sql;
+use outboxd_connect::{Encoding, Sql};
 use outboxd_decoder::{Connection, System};
 
 use crate::guard::Fingerprint;
@@ -21,10 +21,7 @@ pub struct Deployment {
 impl Deployment {
     pub async fn connect(config: Arc<Config>) -> Result<Self> {
         let sql = config.postgres.database.sql("outboxd").await?;
-        let name = match &config.name {
-            Some(name) => name.clone(),
-            None => default_name(sql.query_typed_one("SELECT current_database()", &[]).await?.try_get(0)?),
-        };
+        let name = pipeline_name(&sql, &config).await?;
         Ok(Self { config, name, sql })
     }
 
@@ -59,7 +56,7 @@ impl Deployment {
     ) -> Result<Feed> {
         slot::ensure_asynchronous(&self.sql, &self.application_name()).await?;
         let (history, catalog) = (connection.system().history.clone(), self.duplicate().await?.sql);
-        let stream = connection.start(slot, publication, from.lsn).await?;
+        let stream = connection.start(slot, publication, from.lsn, Encoding::of(&catalog).await?).await?;
         Feed::new(stream, history, from, catalog, outboxes, fingerprint)
     }
 
@@ -100,10 +97,11 @@ impl Deployment {
     /// As [`Self::ready_state`], for a command that writes what only the latest version of the state holds.
     pub async fn upgraded_state(&self) -> Result<State> {
         let state = self.ready_state().await?;
-        match self.is_upgraded().await? {
-true => Ok(state),
-false => Err(Error::Failed("schema outboxd is at an older version; it is upgraded when a relay of this version first leads".into())),
-}
+        if !self.is_upgraded().await? {
+            let older = "schema outboxd is at an older version; it is upgraded when a relay of this version first leads";
+            return Err(Error::Failed(older.into()));
+        }
+        Ok(state)
     }
 
     pub(crate) async fn is_upgraded(&self) -> Result<bool> {
@@ -116,6 +114,13 @@ pub(crate) fn newer_state(version: usize) -> Error {
         "schema outboxd is at version {version}, and this outboxd knows {}; run a newer outboxd",
         migrations::LATEST
     ))
+}
+
+pub(crate) async fn pipeline_name(sql: &Sql, config: &Config) -> Result<String> {
+    Ok(match &config.name {
+        Some(name) => name.clone(),
+        None => default_name(sql.query_typed_one("SELECT current_database()", &[]).await?.try_get(0)?),
+    })
 }
 
 /// Slot names allow only lowercase letters, digits and underscores.

@@ -99,3 +99,7 @@ impl From<outboxd_publisher::Error> for Error {
 pub(crate) fn damaged(error: impl std::fmt::Display) -> Error {
     Error::Failed(format!("the state in schema outboxd is damaged: {error}; restore it from a backup"))
 }
+
+pub(crate) fn replaced() -> Error {
+    Error::Transient("another process has taken over the pipeline".into())
+}

@@ -78,13 +78,20 @@ impl Place {
 pub struct Scratch {
     router: outboxd_router::Scratch,
     position: Option<[u8; EventPosition::LENGTH]>,
+    /// A message's content in UTF-8.
+    content: String,
 }
 
 impl Event<'_> {
     /// `None` if the mapping's filter leaves the row out.
     #[inline]
     pub fn route<'a>(&'a self, scratch: &'a mut Scratch) -> Result<Option<Record<'a>>, Unroutable> {
-        let mut routed = self.shape.router.route(&self.row, &mut scratch.router);
+        let mut routed = match &self.shape.conversion {
+            None => self.shape.router.route(&self.row, &mut scratch.router),
+            Some(conversion) => {
+                conversion.route(self.shape, &self.row, &mut scratch.router, &mut scratch.content)
+            }
+        };
         if let (Ok(Some(record)), Some(position)) = (&mut routed, self.place.position()) {
             record.headers.push((EventPosition::HEADER, Some(scratch.position.insert(position.encode()))));
         }

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use foldhash::{HashMap, HashMapExt};
-use outboxd_checkpoint::Position;
+use outboxd_checkpoint::{Lease, Position};
 use outboxd_connect::Sql;
 use outboxd_decoder::pgoutput::Relation;
 use outboxd_decoder::{Change, Feedback, History, Lsn, Origin, Stream};
@@ -62,8 +62,8 @@ impl Feed {
     }
 
     /// Stops at a breach of the guards before giving any row from after it, which would overtake the missed ones.
-    pub(crate) fn guarded(mut self, deployment: &Deployment, publication: &str) -> Self {
-        self.resolver.guard(deployment, publication);
+    pub(crate) fn guarded(mut self, deployment: &Deployment, lease: &Lease, publication: &str) -> Self {
+        self.resolver.guard(deployment.config.clone(), lease.clone(), publication);
         self
     }
 
@@ -76,6 +76,28 @@ impl Feed {
 
     pub fn feedback(&self) -> Feedback {
         self.stream.feedback()
+    }
+
+    /// Shows each event that committed before `end`, and then frees the slot.
+    pub(crate) async fn read_until(mut self, end: Lsn, mut show: impl FnMut(&Event<'_>)) -> Result<()> {
+        let read = async {
+            loop {
+                while let Some(item) = self.next().await? {
+                    match item {
+                        Item::Event(event) if event.place.origin().is_some_and(|it| it.commit_lsn < end) => {
+                            show(&event)
+                        }
+                        Item::Reached(lsn) if lsn < end => {}
+                        Item::Event(_) | Item::Reached(_) => return Ok(()),
+                        Item::Nothing => {}
+                    }
+                }
+                self.stream.fill().await?;
+            }
+        };
+        let outcome = read.await;
+        self.close().await;
+        outcome
     }
 
     pub async fn close(self) {

@@ -2,11 +2,12 @@
 
 use std::time::Duration;
 
-use outboxd_checkpoint::history;
+use outboxd_checkpoint::{Lease, history};
 use outboxd_decoder::System;
 use tokio::time::{sleep, timeout};
 
 use crate::alarms::Alarms;
+use crate::delivered::stranded;
 use crate::ids::Watch;
 use crate::window::upkeep::Upkeep;
 use crate::{Deployment, Result, pruning};
@@ -20,6 +21,7 @@ const OPENING_TIMEOUT: Duration = Duration::from_secs(3);
 /// Await this before confirming anything to `slot`, so that the first events are in the window.
 pub(crate) async fn prepare(
     deployment: Deployment,
+    lease: Lease,
     slot: &str,
     system: System,
     alarms: Alarms,
@@ -30,10 +32,11 @@ pub(crate) async fn prepare(
     let _ = timeout(OPENING_TIMEOUT, window.ensure_slot(&deployment)).await;
     async move {
         tokio::join!(
-            repeat(&deployment, "keep the replay window", WINDOW_INTERVAL, window),
-            repeat(&deployment, "watch the ids", IDS_INTERVAL, ids),
-            repeat(&deployment, "thin the checkpoint history", THINNING_INTERVAL, Thinning),
-            pruning::run(&deployment, &system),
+            repeat(&deployment, &lease, "keep the replay window", WINDOW_INTERVAL, window),
+            repeat(&deployment, &lease, "watch the ids", IDS_INTERVAL, ids),
+            repeat(&deployment, &lease, "thin the checkpoint history", THINNING_INTERVAL, Thinning),
+            pruning::run(&deployment, &lease, &system),
+            stranded::run(&deployment, &system, &alarms),
         );
     }
 }
@@ -64,13 +67,20 @@ impl Chore for Thinning {
 }
 
 /// Reports a failure once, and not again until it has changed.
-async fn repeat(shared: &Deployment, task: &str, interval: Duration, mut chore: impl Chore) {
+async fn repeat(shared: &Deployment, lease: &Lease, task: &str, interval: Duration, mut chore: impl Chore) {
     let (mut replacement, mut reported) = (None, None);
     loop {
         if replacement.as_ref().unwrap_or(shared).sql.is_closed() {
             replacement = shared.duplicate().await.ok();
         }
-        let failure = chore.perform(replacement.as_ref().unwrap_or(shared)).await.err();
+        let deployment = replacement.as_ref().unwrap_or(shared);
+        // Slots are not transactional, so this is as close as their upkeep can be tied to the lease.
+        let failure =
+            match deployment.sql.query_typed(&format!("SELECT WHERE {}", lease.condition()), &[]).await {
+                Ok(held) if held.is_empty() => return,
+                Ok(_) => chore.perform(deployment).await.err(),
+                Err(error) => Some(error.into()),
+            };
         let failure = failure.map(|error| error.to_string());
         if let Some(error) = failure.as_ref().filter(|_| failure != reported) {
             tracing::warn!(error, "cannot {task}");

@@ -13,6 +13,7 @@ use tokio_postgres::{Client, Transaction};
 
 use crate::alarms::Cause;
 use crate::deployment::newer_state;
+use crate::error::replaced;
 use crate::guard::{self, Fingerprint};
 use crate::marking::{self, Mark};
 use crate::metrics::Metrics;
@@ -124,7 +125,14 @@ impl Keeper {
             self.store(progress, batch, &work).await?;
         }
         work.go_on_to(Step::Marking);
-        marking::owed::retry(&self.deployment.sql, &self.lease.name, &self.outboxes, is_last).await?;
+        marking::owed::retry(
+            &self.deployment.sql,
+            &self.lease.name,
+            &self.outboxes,
+            is_last,
+            &self.metrics.alarms,
+        )
+        .await?;
         work.go_on_to(Step::Storing);
         let orders = self.read_orders(protected_topics).await?;
         self.spoiled = false;
@@ -189,9 +197,11 @@ impl Keeper {
     }
 
     async fn check_guards(&mut self) -> Result<()> {
-        let Deployment { sql, config, name } = &self.deployment;
+        let Deployment { sql, config, .. } = &self.deployment;
         slot::ensure_asynchronous(sql, &self.deployment.application_name()).await?;
-        self.fingerprint = guard::enforce(&self.fingerprint, sql, config, name, &self.publication).await?;
+        self.fingerprint =
+            guard::enforce(&self.fingerprint, sql, config, &self.lease, &self.publication).await?;
+        self.fingerprint.set_alarms(&self.metrics.alarms);
         Ok(())
     }
 
@@ -263,8 +273,4 @@ async fn begin_lightly<'a>(lease: &Lease, sql: &'a mut Client) -> Result<Transac
     let transaction = begin(lease, sql).await?;
     transaction.batch_execute("SET LOCAL synchronous_commit = off").await?;
     Ok(transaction)
-}
-
-fn replaced() -> Error {
-    Error::Transient("another process has taken over the pipeline".into())
 }

@@ -1,15 +1,15 @@
 //! Deletes old rows that are known to be delivered.
 //!
 //! Age alone proves nothing: a row with an old timestamp may have committed a moment ago. So a row goes
-//! only if its transaction id shows that it committed before the stored position. Every such row was
-//! sent or parked, or was there before the first start and not pending.
+//! only if it is [`Settled`], and there is no doubt that it was sent or never meant to be.
 //!
 //! A pass walks the table by page number, so it is linear whether or not an index serves it.
 
 use std::time::{Duration, Instant};
 
 use futures_util::future::join_all;
-use outboxd_config::{self as config, AfterPublish, Prune};
+use outboxd_checkpoint::Lease;
+use outboxd_config::{self as config, Prune};
 use outboxd_connect::quote_ident;
 use outboxd_decoder::System;
 use tokio::time::sleep;
@@ -17,8 +17,9 @@ use tokio_postgres::Client;
 use tokio_postgres::types::Type;
 
 use crate::catalog::Table;
-use crate::guard::Fingerprint;
-use crate::window::{self, LogPoint};
+use crate::delivered::start::Start;
+use crate::delivered::{IN_BACKGROUND, ON_PAGES, Settled, marking_clears_pending, page};
+use crate::setup::{self, clock};
 use crate::{Deployment, Error, Outbox, Result};
 
 /// Rows deleted by one statement, which bounds how long their locks are held.
@@ -31,10 +32,12 @@ const LONGEST_PAUSE: Duration = Duration::from_secs(3600);
 const RETRY: Duration = Duration::from_secs(30);
 
 /// Prunes each outbox that asks for it, until dropped.
-pub(crate) async fn run(deployment: &Deployment, system: &System) {
+pub(crate) async fn run(deployment: &Deployment, lease: &Lease, system: &System) {
     let outboxes = deployment.config.outboxes.iter();
     join_all(
-        outboxes.filter_map(|outbox| Some(keep_pruning(deployment, system, outbox, outbox.prune.as_ref()?))),
+        outboxes.filter_map(|outbox| {
+            Some(keep_pruning(deployment, lease, system, outbox, outbox.prune.as_ref()?))
+        }),
     )
     .await;
 }
@@ -53,18 +56,25 @@ pub(crate) async fn ensure_possible(sql: &Client, outbox: &Outbox) -> Result<()>
             if times.is_empty() { "none".to_owned() } else { times.join(", ") }
         )));
     }
-    let explain = format!("EXPLAIN {}", delete(table, "true", &is_due(&outbox.config, prune)));
+    let condition = format!("{} AND {}", is_old(prune), setup::pending(outbox));
+    let explain = format!("EXPLAIN {}", delete(table, "true", &condition));
     match sql.query_typed(&explain, &[]).await.map_err(Error::from) {
         Err(error @ Error::Config(_)) => Err(error.context(format!("prune cannot work on {}", table.name))),
         _ => Ok(()),
     }
 }
 
-async fn keep_pruning(deployment: &Deployment, system: &System, outbox: &config::Outbox, prune: &Prune) {
+async fn keep_pruning(
+    deployment: &Deployment,
+    lease: &Lease,
+    system: &System,
+    outbox: &config::Outbox,
+    prune: &Prune,
+) {
     let usual = (prune.after / 10).clamp(SHORTEST_PAUSE, LONGEST_PAUSE);
     loop {
         let started = Instant::now();
-        let finished = pass(deployment, system, outbox, prune).await.unwrap_or_else(|error| {
+        let finished = pass(deployment, lease, system, outbox, prune).await.unwrap_or_else(|error| {
             tracing::warn!(%error, "cannot prune, will retry");
             false
         });
@@ -75,55 +85,26 @@ async fn keep_pruning(deployment: &Deployment, system: &System, outbox: &config:
 /// Returns `false` if nothing is known to be delivered yet.
 async fn pass(
     deployment: &Deployment,
+    lease: &Lease,
     system: &System,
     config: &config::Outbox,
     prune: &Prune,
 ) -> Result<bool> {
     let deployment = deployment.duplicate().await?;
     let sql = &deployment.sql;
-    sql.batch_execute(
-        "SET synchronous_commit = off; SET lock_timeout = '250ms'; SET jit = off; SET enable_seqscan = off",
-    )
-    .await?;
-    let state = deployment.ready_state().await?;
-    let unsent = window::committed_after(&deployment, system, LogPoint::stored(&state)).await?;
-    if unsent == window::ALL_ROWS || state.gap.is_some() || state.progress.backfill < state.backfill_total {
-        return Ok(false);
-    }
+    sql.batch_execute(IN_BACKGROUND).await?;
+    let Some(settled) = Settled::find(&deployment, system, config).await? else { return Ok(false) };
+    let Some(unsent) = may_be_unsent(&deployment, &settled, prune).await? else { return Ok(false) };
+    let (table, condition) = (&settled.table, format!("{} AND ({unsent}) IS NOT TRUE", is_old(prune)));
+    let statement =
+        delete(table, &format!("{ON_PAGES} AND {}", lease.condition()), &settled.meeting(&condition));
 
-    let outbox = Outbox::resolve(&deployment, config).await?;
-    let fingerprint = Fingerprint::stored(&state)?;
-    let (Some(table), Some(watched)) = (&outbox.table, fingerprint.tables.get(&*outbox.name)) else {
-        return Ok(false);
-    };
-    // Only the tables that the guards have seen: a partition attached since may hold rows never sent.
-    let leaves: Vec<_> = watched.leaves.keys().copied().collect();
-    let condition = format!(
-        "CASE WHEN tableoid = ANY ($1) AND {} AND {} AND NOT {unsent} THEN {} END",
-        is_due(config, prune),
-        outbox.scope(sql, &state.publication).await?,
-        is_not_parked(table),
-    );
-    let statement = delete(table, "ctid >= $2::tid AND ctid < $3::tid", &condition);
-
-    let size = "SELECT coalesce(max(pg_relation_size(leaf)), 0) / current_setting('block_size')::int
-        FROM unnest($1::oid[]) leaf";
-    let pages: i64 = sql.query_one_scalar(size, &[&leaves]).await?;
-    let step = (BATCH_PAGES / leaves.len().max(1)).max(1) as i64;
-    let (mut page, mut pruned, mut refusal) = (0, 0, None);
-    while page < pages {
-        let (from, to, started) = (format!("({page},0)"), format!("({},0)", page + step), Instant::now());
+    let step = (BATCH_PAGES / settled.partitions).max(1) as i64;
+    let (mut from, mut pruned, mut refusal) = (0, 0, None);
+    while from < settled.pages {
+        let started = Instant::now();
         let outcome = sql
-            .execute_typed(
-                &statement,
-                &[
-                    (&leaves, Type::OID_ARRAY),
-                    (&from, Type::TEXT),
-                    (&to, Type::TEXT),
-                    (&deployment.name, Type::TEXT),
-                    (&table.name, Type::TEXT),
-                ],
-            )
+            .execute_typed(&statement, &[(&page(from), Type::TEXT), (&page(from + step), Type::TEXT)])
             .await;
         let deleted = match outcome {
             // A foreign key or trigger that holds on to one row must not keep the rest of the table.
@@ -135,7 +116,7 @@ async fn pass(
         };
         pruned += deleted;
         if deleted < BATCH_ROWS {
-            page += step;
+            from += step;
         }
         // Leaves at least half of the time to the application.
         sleep(started.elapsed()).await;
@@ -157,27 +138,20 @@ fn delete(table: &Table, pages: &str, condition: &str) -> String {
     )
 }
 
-/// Old enough, and not pending. Where rows are kept as they are, nothing ever clears `pending`, so
-/// there it speaks only of the first start, as "true" does everywhere.
-fn is_due(outbox: &config::Outbox, Prune { column, after }: &Prune) -> String {
-    let old = format!("{} < now() - interval '{} milliseconds'", quote_ident(column), after.as_millis());
-    match outbox.pending.as_deref().filter(|pending| !pending.trim().eq_ignore_ascii_case("true")) {
-        Some(pending) if outbox.after_publish != AfterPublish::Keep => {
-            format!("{old} AND ({pending}\n) IS NOT TRUE")
-        }
-        _ => old,
-    }
+fn is_old(Prune { column, after }: &Prune) -> String {
+    format!("{} < now() - interval '{} milliseconds'", quote_ident(column), after.as_millis())
 }
 
-/// A parked row that was stored without a key could be any row.
-fn is_not_parked(table: &Table) -> String {
-    let key = table.key.iter().map(|column| format!("concat({}.{})", table.name, quote_ident(column)));
-    // OFFSET leaves the planner no index but that on row_key, whatever its statistics say.
-    format!(
-        "NOT EXISTS (SELECT FROM outboxd.parked WHERE pipeline = $4 AND outbox = $5 AND row_key IS NULL)
-         AND NOT EXISTS (
-            SELECT FROM (SELECT pipeline, outbox FROM outboxd.parked WHERE row_key = ARRAY[{}]::text[] OFFSET 0) p
-            WHERE p.pipeline = $4 AND p.outbox = $5)",
-        key.collect::<Vec<_>>().join(", ")
-    )
+/// SQL for the settled rows that must stay. `None` if that could be any of them.
+async fn may_be_unsent(deployment: &Deployment, settled: &Settled, prune: &Prune) -> Result<Option<String>> {
+    let Settled { outbox, table, .. } = settled;
+    // A row that is not due yet would pass for one that is not pending. The alarm for stranded rows says so.
+    if clock::find(&deployment.sql, outbox).await?.is_some() {
+        return Ok(None);
+    }
+    if marking_clears_pending(outbox) {
+        return Ok(Some(setup::pending(outbox)));
+    }
+    let start = Start::load(deployment, table).await?.zip(table.column(&prune.column));
+    Ok(start.map(|(start, column)| start.in_doubt(outbox, column)))
 }

@@ -2,6 +2,7 @@
 
 use std::sync::Arc;
 
+use outboxd_checkpoint::Lease;
 use outboxd_config::{Config, Source};
 use outboxd_connect::Sql;
 use outboxd_decoder::pgoutput::Relation;
@@ -10,7 +11,7 @@ use outboxd_router::Column;
 
 use crate::catalog::{self, Table};
 use crate::guard::{self, Fingerprint};
-use crate::{Deployment, Error, Outbox, Outboxes, Result, Shape, window};
+use crate::{Error, Outbox, Outboxes, Result, Shape, window};
 
 pub(crate) struct Resolver {
     sql: Sql,
@@ -24,7 +25,7 @@ pub(crate) struct Resolver {
 /// fingerprint at each description finds a breach before the first row that follows it.
 struct Guard {
     config: Arc<Config>,
-    pipeline: String,
+    lease: Lease,
     publication: String,
     /// Whatever committed below this has been covered by a check.
     checked_until: Lsn,
@@ -36,21 +37,20 @@ impl Resolver {
         Self { sql, outboxes: outboxes.clone(), fingerprint, guard: None, is_lenient: false }
     }
 
-    pub(crate) fn guard(&mut self, deployment: &Deployment, publication: &str) {
-        let (config, pipeline) = (deployment.config.clone(), deployment.name.clone());
+    pub(crate) fn guard(&mut self, config: Arc<Config>, lease: Lease, publication: &str) {
         self.guard =
-            Some(Guard { config, pipeline, publication: publication.to_owned(), checked_until: Lsn(0) });
+            Some(Guard { config, lease, publication: publication.to_owned(), checked_until: Lsn(0) });
     }
 
     /// `None` for a table that is not ours. `row` is its first since it was described.
     pub(crate) async fn shape(&mut self, relation: &Relation, row: &Origin) -> Result<Option<Arc<Shape>>> {
         if let Some(guard) = self.guard.as_mut().filter(|guard| row.commit_lsn >= guard.checked_until) {
             guard.checked_until = window::log_end(&self.sql).await?;
-            let Guard { config, pipeline, publication, .. } = guard;
+            let Guard { config, lease, publication, .. } = guard;
             self.fingerprint =
-                guard::enforce(&self.fingerprint, &self.sql, config, pipeline, publication).await?;
+                guard::enforce(&self.fingerprint, &self.sql, config, lease, publication).await?;
         }
-        let Some(((outbox, table), is_certain)) = self.owner(relation, row).await? else { return Ok(None) };
+        let Some(((outbox, _), is_certain)) = self.owner(relation, row).await? else { return Ok(None) };
         if !is_certain && !self.is_lenient {
             return Err(Error::gap(format!(
                 "the log holds rows of {}.{}, which has since been dropped or detached; it looks like a \
@@ -58,27 +58,39 @@ impl Resolver {
                 relation.schema, relation.name, outbox.name
             )));
         }
+        outbox.refresh(&self.sql).await?;
         let columns = catalog::resolve_domains(&self.sql, &relation.columns).await?;
+        if outbox.shape(&columns).is_err() {
+            self.await_migration(outbox).await?;
+        }
         let misfit = |error| format!("rows of {} in the log do not fit the mapping: {error}", outbox.name);
-        match outbox.shape(&columns).or_else(|error| outbox.shape(&renamed(&columns, table)).or(Err(error))) {
+        match outbox.shape(&columns) {
             Ok(shape) => Ok(Some(shape)),
             Err(error) if !self.is_lenient => Err(Error::gap(misfit(error))),
-            Err(_) => outbox.shape(&widened(columns, table)).map(Some).map_err(|error| {
+            Err(_) => outbox.shape(&widened(columns, outbox)).map(Some).map_err(|error| {
                 Error::Config(format!("{}; recover with a mapping that fits them", misfit(error)))
             }),
         }
     }
 
+    /// The log can hold a row from a migration's own transaction before the catalog shows that migration.
+    async fn await_migration(&self, outbox: &Outbox) -> Result<()> {
+        let Some(definition) = outbox.definition() else { return Ok(()) };
+        // Only the wait for the lock matters. The statement fails if the migration renamed the table.
+        let _ = self.sql.batch_execute(&format!("SELECT FROM ONLY {} LIMIT 0", definition.table.name)).await;
+        outbox.refresh(&self.sql).await.map(drop)
+    }
+
     /// The outbox that a notice of marking's gives by its table's OID or name.
     pub(crate) fn outbox_named(&self, table: &str) -> Option<Arc<str>> {
         let by_oid = table.parse().ok().and_then(|oid| self.holder(oid)).map(|(outbox, _)| outbox);
-        by_oid.or_else(|| self.outboxes.get(table)).map(|outbox| outbox.name.clone())
+        by_oid.or_else(|| self.outboxes.stored(table)).map(|outbox| outbox.name.clone())
     }
 
     /// The outbox whose table or partition this is, or once was.
     fn holder(&self, oid: u32) -> Option<(&Outbox, &Table)> {
-        let was_part = |name| self.fingerprint.tables.get(name).is_some_and(|known| known.includes(oid));
-        self.outboxes.tables().find(|(_, table)| table.oid == oid || was_part(&table.name))
+        let was_part = |table| self.fingerprint.watched(table).is_some_and(|known| known.includes(oid));
+        self.outboxes.tables().find(|(_, table)| table.oid == oid || was_part(table))
     }
 
     /// An adopted publication may send partitions under their own names, and other tables too. The flag is
@@ -91,10 +103,13 @@ impl Resolver {
         if let Some(owner) = catalog::lineage(&self.sql, relation.oid).await?.into_iter().find_map(by_oid) {
             return Ok(Some(owner));
         }
-        let alike = |(_, table): &(_, &Table)| {
-            table.partitioned
-                && table.columns.len() == relation.columns.len()
-                && relation.columns.iter().all(|(name, _)| table.column(name).is_some())
+        let alike = |(outbox, table): &(&Outbox, &Table)| {
+            let Some(definition) = outbox.definition().filter(|_| table.partitioned) else { return false };
+            let column =
+                |(name, type_oid): &(String, u32)| Column { name: name.clone(), type_oid: *type_oid };
+            let columns: Vec<_> = relation.columns.iter().map(column).collect();
+            columns.iter().all(|column| definition.history.find(&column.name).is_some())
+                && (columns.len() == definition.table.columns.len() || definition.compile(&columns).is_ok())
         };
         Ok(match self.outboxes.tables().find(alike).filter(|_| self.fingerprint.sends_leaf_names) {
             Some(owner) if catalog::may_have_left(&self.sql, relation.oid, row.xid).await? => {
@@ -105,23 +120,14 @@ impl Resolver {
     }
 }
 
-/// The log's columns under their present names. A renamed column keeps its place and its type.
-fn renamed(logged: &[Column], table: &Table) -> Vec<Column> {
-    let current = table.router_columns();
-    let lacks = |columns: &[Column], name: &str| columns.iter().all(|column| column.name != name);
-    let follow = |(place, old): (usize, &Column)| {
-        let is_successor = |new: &&Column| {
-            new.type_oid == old.type_oid && lacks(&current, &old.name) && lacks(logged, &new.name)
-        };
-        current.get(place).filter(is_successor).unwrap_or(old).clone()
-    };
-    logged.iter().enumerate().map(follow).collect()
-}
-
 /// The log's columns, followed by those that the table has gained since.
-fn widened(mut logged: Vec<Column>, table: &Table) -> Vec<Column> {
-    let mut gained = table.router_columns();
-    gained.retain(|new| logged.iter().all(|old| old.name != new.name));
+fn widened(mut logged: Vec<Column>, outbox: &Outbox) -> Vec<Column> {
+    let Some(definition) = outbox.definition() else { return logged };
+    let places = definition.history.align(&logged);
+    let mut gained = definition.table.router_columns();
+    gained.retain(|new| {
+        logged.iter().all(|old| old.name != new.name) && !places.contains(&definition.history.find(&new.name))
+    });
     logged.append(&mut gained);
     logged
 }

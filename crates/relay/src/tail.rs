@@ -9,7 +9,7 @@ use outboxd_decoder::Connection;
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::AbortOnDropHandle;
 
-use crate::backfill::{open_snapshot, pending_condition, values};
+use crate::backfill::{open_snapshot, pending_condition};
 use crate::guard::Fingerprint;
 use crate::setup::{self, checks, publication};
 use crate::{Deployment, Error, Event, Item, Outboxes, Place, Result, Source};
@@ -91,7 +91,7 @@ async fn show_pending(
         let query = outbox.query(&pending_condition(&reader, outbox, publication).await?);
         let mut rows = pin!(outbox.rows(&reader, &query).await?);
         while let Some(row) = rows.try_next().await? {
-            if show(&Event { shape: &shape, row: values(&row)?, place: Place::Table { row: 0 } }).is_break() {
+            if show(&Event { shape: &shape, row: row.values()?, place: Place::Table { row: 0 } }).is_break() {
                 return Ok(ControlFlow::Break(()));
             }
         }

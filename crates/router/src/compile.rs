@@ -16,6 +16,8 @@ const OID: u32 = 26;
 #[derive(Clone, Copy)]
 pub(crate) struct Compiler<'c> {
     pub(crate) columns: &'c [Column],
+    /// See [`Mapping::compile_with_aliases`](crate::Mapping::compile_with_aliases).
+    pub(crate) aliases: &'c [Vec<String>],
     pub(crate) setting: &'static str,
 }
 
@@ -48,18 +50,31 @@ impl Typed {
     }
 }
 
-impl Compiler<'_> {
+impl<'c> Compiler<'c> {
     pub(crate) fn invalid(self, reason: impl Into<String>) -> MappingError {
         MappingError::Invalid { setting: self.setting, reason: reason.into() }
     }
 
+    /// The column whose name passes `test` or, failing that, the newest one with such an alias.
+    pub(crate) fn find(self, test: impl Fn(&str) -> bool) -> Option<usize> {
+        let by_alias = || self.aliases.iter().rposition(|names| names.iter().any(|name| test(name)));
+        self.columns.iter().position(|column| test(&column.name)).or_else(by_alias)
+    }
+
+    /// Every name of a column, beginning with the one that ids are based on.
+    pub(crate) fn names(self, index: usize) -> impl Iterator<Item = &'c String> {
+        self.aliases.get(index).into_iter().flatten().chain([&self.columns[index].name])
+    }
+
+    fn first_name(self, index: usize) -> &'c String {
+        self.names(index).next().unwrap_or(&self.columns[index].name)
+    }
+
     pub(crate) fn index(self, column: &str) -> Result<usize, MappingError> {
-        self.columns.iter().position(|known| known.name == column).ok_or_else(|| {
-            MappingError::UnknownColumn {
-                setting: self.setting,
-                column: column.into(),
-                columns: self.columns.iter().map(|known| known.name.clone()).collect(),
-            }
+        self.find(|name| name == column).ok_or_else(|| MappingError::UnknownColumn {
+            setting: self.setting,
+            column: column.into(),
+            columns: self.columns.iter().map(|known| known.name.clone()).collect(),
         })
     }
 
@@ -82,27 +97,31 @@ impl Compiler<'_> {
     }
 
     pub(crate) fn id(self, id: &Id) -> Result<Expression, MappingError> {
-        let names = self.columns.iter().map(|column| &column.name);
-        let mut digested: Vec<&String> = match id {
+        let indexes = 0..self.columns.len();
+        let digested: Vec<usize> = match id {
             Id::Template(template) if template.fields().next().is_none() => {
                 return Err(self.invalid("is the same for every event; put the column in braces: {id}"));
             }
             Id::Template(template) => return self.required(template),
-            Id::Digest(columns) => columns.iter().collect(),
+            Id::Digest(columns) => columns.iter().map(|name| self.index(name)).collect::<Result<_, _>>()?,
             Id::Automatic { except } => {
-                let named_id = names.clone().filter(|name| name.eq_ignore_ascii_case("id"));
-                if let Some(name) = named_id.min_by_key(|name| *name != "id") {
+                let ids = indexes.clone().filter(|index| self.first_name(*index).eq_ignore_ascii_case("id"));
+                if let Some(name) =
+                    ids.map(|index| &self.columns[index].name).min_by_key(|name| *name != "id")
+                {
                     return self.required(&Template::column(name));
                 }
-                names.filter(|name| !except.iter().any(|word| word.eq_ignore_ascii_case(name))).collect()
+                let is_excepted = |name: &String| except.iter().any(|word| word.eq_ignore_ascii_case(name));
+                indexes.filter(|index| !self.names(*index).any(is_excepted)).collect()
             }
         };
         if digested.is_empty() {
             return Err(self.invalid("needs at least one column"));
         }
+        let mut digested: Vec<_> =
+            digested.into_iter().map(|index| (self.first_name(index).clone(), index)).collect();
         digested.sort();
-        let digested = digested.into_iter().map(|name| Ok((name.clone(), self.index(name)?)));
-        digested.collect::<Result<_, _>>().map(Expression::Digest)
+        Ok(Expression::Digest(digested))
     }
 
     pub(crate) fn content(self, content: &Content) -> Result<Expression, MappingError> {

@@ -30,7 +30,18 @@ pub struct Router {
 impl Mapping {
     /// Resolves every column and checks every type, so that mistakes show before the first row.
     pub fn compile(&self, columns: &[Column]) -> Result<Router, MappingError> {
-        let setting = |setting| Compiler { columns, setting };
+        self.compile_with_aliases(columns, &[])
+    }
+
+    /// Compiles for a table in which columns have been renamed. `aliases` has, for each column, the names
+    /// that it has gone by. A name in the mapping means the column that has it now or, if none does, the
+    /// column with that alias. Ids depend only on a column's first alias, so a rename does not change them.
+    pub fn compile_with_aliases(
+        &self,
+        columns: &[Column],
+        aliases: &[Vec<String>],
+    ) -> Result<Router, MappingError> {
+        let setting = |setting| Compiler { columns, aliases, setting };
         let typed = |name, template: &Option<Template>, fits: fn(Kind) -> bool, wanted: &str| {
             let Some(template) = template else { return Ok(Expression::Null) };
             let value = setting(name).template(template)?;

@@ -29,17 +29,16 @@ pub(crate) fn columns(
         Some(names) => names.iter().map(|name| compiler.index(name)).collect::<Result<Vec<_>, _>>()?,
         None => TRACE_COLUMNS
             .iter()
-            .filter_map(|usual| {
-                compiler.columns.iter().position(|column| column.name.eq_ignore_ascii_case(usual))
-            })
+            .filter_map(|usual| compiler.find(|name| name.eq_ignore_ascii_case(usual)))
             .collect(),
     };
     // `headers_from` sends all of that column already.
     if let Some(HeadersFrom::Object(sent)) = &mapping.headers_from {
-        indexes.retain(|&index| *sent != Template::column(&compiler.columns[index].name));
+        indexes.retain(|&index| compiler.names(index).all(|name| *sent != Template::column(name)));
     }
     let carrier = |index: usize| {
-        let header = TRACE.into_iter().find(|name| compiler.columns[index].name.eq_ignore_ascii_case(name));
+        let header =
+            TRACE.into_iter().find(|name| compiler.names(index).any(|it| it.eq_ignore_ascii_case(name)));
         (index, header.map_or(Carrier::Map, Carrier::Header))
     };
     Ok(indexes.into_iter().map(carrier).collect())

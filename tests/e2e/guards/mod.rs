@@ -151,25 +151,6 @@ fn table_set_unlogged_under_a_publication_of_all_tables() {
 }
 
 #[test]
-fn renamed_table() {
-    for is_running in [true, false] {
-        let f = Fixture::new();
-        deliver_and_stop(&f, &f.config());
-        let relay = is_running.then(|| f.config().start());
-        perform(&f, &[WRITE, "ALTER TABLE outbox RENAME TO events"]);
-        f.load().table("events").write(20);
-        relay.unwrap_or_else(|| f.config().spawn(&["run"])).wait().exited(3).says("dropped or renamed");
-        f.config().run(&["recover", "--yes"]).exited(2).says("is now called events");
-
-        let config = f.config().set("outbox.table", "events");
-        config.run(&["recover", "--yes"]).success();
-        let _relay = config.start();
-        f.load().table("events").write(20);
-        f.delivered();
-    }
-}
-
-#[test]
 fn table_renamed_together_with_the_configuration() {
     let f = Fixture::new();
     deliver_and_stop(&f, &f.config());
@@ -177,23 +158,6 @@ fn table_renamed_together_with_the_configuration() {
     let _relay = f.config().set("outbox.table", "events").start();
     f.load().table("events").write(20);
     f.delivered().exactly_once();
-}
-
-#[test]
-fn mapped_column_renamed() {
-    for is_running in [true, false] {
-        let f = Fixture::new();
-        let mapped = |column: &str| f.config().outbox(&format!("headers = {{ tenant = '{{{column}}}' }}"));
-        perform(&f, &["ALTER TABLE outbox ADD tenant text DEFAULT 'a'"]);
-        deliver_and_stop(&f, &mapped("tenant"));
-        let relay = is_running.then(|| mapped("tenant").start());
-        perform(&f, &[WRITE, "DELETE FROM outbox; ALTER TABLE outbox RENAME tenant TO customer", WRITE]);
-        relay.unwrap_or_else(|| mapped("tenant").spawn(&["run"])).wait().exited(3).says("tenant");
-
-        let _relay = mapped("customer").start();
-        f.delivered();
-        assert!(f.records(60).iter().all(|record| record.header("tenant") == Some("a")));
-    }
 }
 
 #[test]
@@ -283,7 +247,8 @@ fn a_table_joins_and_leaves_the_configuration() {
     relay.stop();
 
     let advice = f.config().run(&["run"]).exited(2).says("its events would be skipped").stderr;
-    f.db.execute(&advice[advice.find("ALTER PUBLICATION").unwrap()..]);
+    assert!(advice.contains("outboxd forget --table 'public.second'"), "{advice}");
+    f.config().run(&["forget", "--table", "second", "--yes"]).success();
     let _relay = f.config().start();
     f.write(20);
     f.delivered().exactly_once();

@@ -6,7 +6,7 @@ use super::*;
 
 /// Each key's last value is that of its last row.
 #[track_caller]
-fn assert_nothing_stale(f: &Fixture) {
+pub(crate) fn assert_nothing_stale(f: &Fixture) {
     f.wait_until_confirmed();
     f.db.wait_until("NOT EXISTS (SELECT FROM outboxd.parked) AND NOT EXISTS (SELECT FROM outboxd.hold)");
     let newest =

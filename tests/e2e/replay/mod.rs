@@ -1,6 +1,6 @@
 //! `checkpoints`, `replay` and `verify`.
 
-mod holds;
+pub(crate) mod holds;
 mod kept_start;
 mod log;
 mod recovered;

@@ -171,6 +171,8 @@ impl Publisher {
         while Instant::now() < deadline {
             self.hurry();
             sleep(TOPIC_POLL).await;
+            // The background refresh does not run during this wait, and the caller may give up after it.
+            self.topics.probe_leaders(topic, &mut self.precautions.stalls).await?;
             let index = self.look_up(topic).await?;
             if is_over(self, index) {
                 return Ok(true);

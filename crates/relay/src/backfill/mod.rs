@@ -10,9 +10,11 @@
 
 mod source;
 mod stage;
+mod streamed;
 
 pub(crate) use source::Backfill;
-pub(crate) use stage::{Stage, open_snapshot, pending_condition, values};
+pub(crate) use stage::{Stage, open_snapshot, pending_condition};
+pub(crate) use streamed::Streamed;
 use tokio_postgres::Client;
 use tokio_postgres::types::Type;
 

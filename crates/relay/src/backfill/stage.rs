@@ -5,9 +5,9 @@ use futures_util::TryStreamExt;
 use outboxd_connect::{Sql, quote_literal};
 use outboxd_decoder::tuple;
 use tokio_postgres::types::{Json, Type};
-use tokio_postgres::{Client, SimpleQueryRow, Transaction};
+use tokio_postgres::{Client, Transaction};
 
-use super::Reporter;
+use super::{Reporter, Streamed};
 use crate::{Deployment, Outbox, Result, Shape};
 
 const CHUNK_BYTES: usize = 512 << 10;
@@ -26,11 +26,6 @@ pub(crate) async fn open_snapshot(deployment: &Deployment, snapshot: &str) -> Re
 /// SQL for the rows that a first start publishes.
 pub(crate) async fn pending_condition(sql: &Sql, outbox: &Outbox, publication: &str) -> Result<String> {
     Ok(format!("{} AND {}", crate::setup::pending(outbox), outbox.scope(sql, publication).await?))
-}
-
-/// A row of [`Outbox::rows`], as the log would give it.
-pub(crate) fn values(row: &SimpleQueryRow) -> Result<tuple::Tuple<'_>> {
-    (0..row.len()).map(|index| Ok(row.try_get(index)?.map(str::as_bytes))).collect()
 }
 
 /// Appends rows to a pipeline's backfill. They count once [`Stage::finish`] has run and the transaction has committed.
@@ -54,12 +49,21 @@ impl<'a> Stage<'a> {
         Ok(Self { sql, pipeline, shape: None, tuples, start, chunk_start: start, next_row: start, reporter })
     }
 
-    /// Copies the outbox's rows that meet `condition`, in `order_by` order.
-    pub(crate) async fn copy(&mut self, reader: &Client, outbox: &Outbox, condition: &str) -> Result<()> {
+    /// Copies the outbox's rows that meet `condition` and are not `streamed`, in `order_by` order.
+    pub(crate) async fn copy(
+        &mut self,
+        reader: &Client,
+        outbox: &Outbox,
+        condition: &str,
+        streamed: &mut Streamed,
+    ) -> Result<()> {
         let shape = outbox.current_shape()?;
         let mut rows = pin!(outbox.rows(reader, &outbox.query(condition)).await?);
         while let Some(row) = rows.try_next().await? {
-            self.push(&shape, &values(&row)?).await?;
+            let values = row.values()?;
+            if !streamed.take(&shape, &values) {
+                self.push(&shape, &values).await?;
+            }
         }
         Ok(())
     }

@@ -10,13 +10,7 @@ pub async fn advice(deployment: &Deployment) -> Result<Vec<Finding>> {
     let mut findings = Findings::default();
     wal_limits(deployment, &mut findings).await?;
     failover(deployment, &mut findings).await?;
-    if setting(deployment, "server_encoding").await? == "SQL_ASCII" {
-        findings.advise(
-            "encoding",
-            "the database is SQL_ASCII, so one row that is not UTF-8 would stop the relay; \
-             keep such payloads in a bytea column, or move to a UTF8 database",
-        );
-    }
+    encoding(deployment, &mut findings).await?;
     for (column, accepted) in deployment.config.outboxes.iter().flat_map(|outbox| &outbox.mapping.filter) {
         if accepted.values.iter().any(|value| value.eq_ignore_ascii_case("null")) {
             let message = format!(
@@ -47,6 +41,22 @@ pub async fn advice(deployment: &Deployment) -> Result<Vec<Finding>> {
         }
     }
     Ok(findings.0)
+}
+
+async fn encoding(deployment: &Deployment, findings: &mut Findings) -> Result<()> {
+    let name = setting(deployment, "server_encoding").await?;
+    let takes_text =
+        |outbox: &outboxd_config::Outbox| matches!(outbox.source, Source::Messages(_)) && !outbox.binary;
+    if name != "UTF8" {
+        let message = match deployment.config.outboxes.iter().any(takes_text) {
+            true => format!(
+                "rows and messages are converted from {name}; set binary = true for messages that are bytes"
+            ),
+            false => format!("rows are converted from {name}"),
+        };
+        findings.ok("encoding", message);
+    }
+    Ok(())
 }
 
 async fn wal_limits(deployment: &Deployment, findings: &mut Findings) -> Result<()> {

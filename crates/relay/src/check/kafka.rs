@@ -5,13 +5,11 @@ use std::pin::pin;
 
 use futures_util::TryStreamExt;
 use outboxd_config::Delivery;
-use outboxd_connect::quote_ident;
 use outboxd_publisher::{Producer, TopicFacts, Unavailable};
-use outboxd_router::Scratch;
 
 use super::postgres::Resolved;
 use super::{Findings, Verdict};
-use crate::{Deployment, Outbox, Result, backfill, kafka_name, printable};
+use crate::{Deployment, Event, Outbox, Place, Result, Scratch, kafka_name, printable};
 
 const SAMPLE_ROWS: usize = 1000;
 const MAX_TOPICS: usize = 100;
@@ -92,10 +90,10 @@ async fn sample(
     topics: &mut Topics<'_>,
 ) -> Result<Option<String>> {
     let Some(table) = &outbox.table else { return Ok(None) };
-    let columns: Vec<_> = table.columns.iter().map(|column| quote_ident(&column.name)).collect();
+
     let query = format!(
         "SELECT {} FROM {} WHERE ({}\n) LIMIT {SAMPLE_ROWS}",
-        columns.join(", "),
+        outbox.select_list(),
         table.name,
         condition.unwrap_or("true")
     );
@@ -103,8 +101,8 @@ async fn sample(
     let (mut scratch, mut first) = (Scratch::default(), None);
     let mut rows = pin!(outbox.rows(&deployment.sql, &query).await?);
     while let Some(row) = rows.try_next().await? {
-        let values = backfill::values(&row)?;
-        let objection = match shape.router.route(&values, &mut scratch) {
+        let event = Event { shape: &shape, row: row.values()?, place: Place::Table { row: 0 } };
+        let objection = match event.route(&mut scratch) {
             Ok(None) => None,
             Ok(Some(record)) => topics.meet(record.topic).await?.and_then(|facts| {
                 Some(format!("{} (id {})", producer.objection(facts, &record)?, printable(record.id)))

@@ -16,7 +16,7 @@ pub use self::advice::advice;
 pub(crate) use self::postgres::{ensure_intact, ensure_no_gap};
 use crate::{Deployment, Error, Result};
 
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize)]
 #[serde(rename_all = "lowercase")]
 pub enum Verdict {
     Ok,
@@ -94,10 +94,11 @@ impl Findings {
         self.require(subject, outcome).inspect(|_| self.ok(subject, fine))
     }
 
-    /// Checks overlap, so a finding may come twice.
+    /// Checks overlap, so a finding may come twice. The graver verdict stands.
     fn add(&mut self, verdict: Verdict, subject: &'static str, message: String) {
-        if self.0.iter().all(|known| known.message != message) {
-            self.0.push(Finding { verdict, subject, message });
+        match self.0.iter_mut().find(|known| known.message == message) {
+            Some(known) => known.verdict = known.verdict.max(verdict),
+            None => self.0.push(Finding { verdict, subject, message }),
         }
     }
 }

@@ -3,20 +3,26 @@
 //! A [`Fingerprint`] records what the stream depends on, down to the identity of catalog rows, so that
 //! a change shows even after it has been undone. It is compared before each checkpoint.
 
+mod contents;
 mod leaf;
+mod locate;
 
 use std::collections::BTreeMap;
 
-use outboxd_checkpoint::State;
+use outboxd_checkpoint::{Lease, State};
 use outboxd_config::{Config, Source};
-use outboxd_connect::Sql;
+use outboxd_connect::{Sql, describe};
 use outboxd_router::Column;
 use serde::{Deserialize, Serialize};
+use tokio_postgres::error::SqlState;
 
-use self::leaf::Contents;
 pub use self::leaf::Leaf;
-use crate::catalog::Table;
-use crate::error::damaged;
+pub(crate) use self::locate::Located;
+use crate::alarms::{Alarms, Cause};
+use crate::catalog::{History, Table};
+use crate::error::{damaged, replaced};
+use crate::outbox::Definition;
+use crate::setup::publication;
 use crate::{Error, Result};
 
 #[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -25,7 +31,7 @@ pub struct Fingerprint {
     publication: Option<(u32, String)>,
     /// Rows come under the names of their partitions.
     pub(crate) sends_leaf_names: bool,
-    /// By full name.
+    /// By full name. A table that is renamed keeps its old one here until a leader next starts.
     pub tables: BTreeMap<String, Watched>,
 }
 
@@ -34,11 +40,23 @@ pub struct Watched {
     pub oid: u32,
     /// As the configuration spelled its name.
     configured_as: String,
+    /// See [`Located::names`].
+    #[serde(default)]
+    names: Vec<String>,
     columns: Vec<Column>,
+    /// Version 0.1 kept none.
+    #[serde(default)]
+    history: Option<History>,
     /// The tables that hold its rows: itself or its partitions, those since dropped included.
     pub leaves: BTreeMap<u32, Leaf>,
     /// The publication's row filter, so that `recover` can put it back. Not compared, since reading it takes a lock.
     pub(crate) filter: Option<String>,
+    /// The warning for a configuration that uses names which have changed.
+    #[serde(skip)]
+    pub(crate) outdated: Option<String>,
+    /// Why the guard cannot look into a leaf that has changed.
+    #[serde(skip)]
+    unreadable: Option<String>,
 }
 
 impl Watched {
@@ -51,38 +69,44 @@ impl Watched {
     pub(crate) fn lasting_leaves(&self, now: &Self) -> Vec<u32> {
         let lasted = |(oid, leaf): &(&u32, &Leaf)| {
             self.oid == now.oid
-                && self.leaves.get(oid).is_some_and(|known| known.attached_by == leaf.attached_by)
+                && self.leaves.get(oid).is_some_and(|known| {
+                    known.attached_by == leaf.attached_by && known.written_by == leaf.written_by
+                })
         };
         now.leaves.iter().filter(lasted).map(|(oid, _)| *oid).collect()
     }
 
-    /// Why a leaf that is new or has changed holds rows that the stream will not give.
-    async fn hidden_rows(&self, sql: &Sql, table: &str, oid: u32, leaf: &Leaf) -> Result<Option<String>> {
-        let (known, name) = (self.leaves.get(&oid), &leaf.name);
-        let attached_by =
-            leaf.attached_by.as_ref().filter(|_| known.is_none_or(|it| it.attached_by != leaf.attached_by));
-        let written_by =
-            leaf.written_by.as_ref().filter(|_| known.is_none_or(|it| it.written_by != leaf.written_by));
-        if attached_by.is_none() && written_by.is_none() {
-            return Ok(None);
+    /// Takes in the harmless changes that `now` shows, or says which one is not.
+    async fn catch_up(&mut self, sql: &Sql, now: &Self, definition: &Definition) -> Result<Option<Breach>> {
+        let name = &definition.table.name;
+        if self.columns != now.columns
+            && let (Ok(_), Err(error)) = (definition.compile(&self.columns), definition.compile(&now.columns))
+        {
+            let reason = format!(
+                "the columns of {name} have changed: {}; mend the mapping",
+                definition.explain(&error)
+            );
+            return Ok(Some(Breach::Columns(reason)));
         }
-        let Some(contents) = Contents::of(sql, table, oid).await? else { return Ok(None) };
-        if let Some(attachment) = attached_by {
-            if contents.predate(attachment).await? {
-                return Ok(Some(format!("{name} already held rows when it was attached to {table}")));
-            } else if contents.may_be_ignored(attachment).await? {
-                return Ok(Some(format!(
-                    "{name} was written to before it was attached to {table}, and Postgres 14 then leaves its rows out"
-                )));
+        let (mut leaves, mut unreadable) = (std::mem::take(&mut self.leaves), None);
+        for (oid, leaf) in &now.leaves {
+            match contents::hidden_rows(sql, definition, *oid, leaf, leaves.get(oid)).await {
+                Ok(None) => drop(leaves.insert(*oid, leaf.clone())),
+                Ok(Some(reason)) => return Ok(Some(Breach::Silent(reason))),
+                Err(error) if error.code() == Some(&SqlState::INSUFFICIENT_PRIVILEGE) => {
+                    unreadable = Some(format!(
+                        "cannot check {} for rows that are not in the log: {}; run GRANT SELECT ON {name} for the relay's role",
+                        leaf.name,
+                        describe(&error)
+                    ));
+                }
+                // A migration holds the table, or has just changed it. The leaves from here on stay as
+                // they were known, so the next look examines them.
+                Err(error) if error.as_db_error().is_some() => break,
+                Err(error) => return Err(error.into()),
             }
         }
-        // A change of columns rewrites a table too. They are read afresh, as it may have committed just now.
-        if let Some(xid) = written_by
-            && Table::find(sql, table).await?.is_some_and(|now| now.router_columns() == self.columns)
-            && contents.were_rewritten_by(xid).await?
-        {
-            return Ok(Some(format!("{name} has been rewritten, as after being unlogged for a while")));
-        }
+        *self = Self { leaves, unreadable, filter: self.filter.take(), ..now.clone() };
         Ok(None)
     }
 }
@@ -90,47 +114,52 @@ impl Watched {
 impl Fingerprint {
     /// How the publication and the configured tables stand now. Missing ones are left out.
     pub async fn take(sql: &Sql, config: &Config, publication: &str) -> Result<Self> {
+        Ok(Self::recall(sql, config).await?.look(sql, config, publication).await?.0)
+    }
+
+    /// The present fingerprint, which continues this one's histories, and the definitions of its tables.
+    async fn look(&self, sql: &Sql, config: &Config, publication: &str) -> Result<(Self, Vec<Definition>)> {
         let query = "SELECT oid, xmin::text, NOT pubviaroot FROM pg_publication WHERE pubname = $1";
         let row = sql.query_cached(query, &[&publication]).await?.pop();
         let sends_leaf_names = row.as_ref().map_or(Ok(false), |row| row.try_get(2))?;
         let identity = row.map(|row| Ok::<_, Error>((row.try_get(0)?, row.try_get(1)?))).transpose()?;
-        let mut tables = BTreeMap::new();
+        let (mut tables, mut definitions) = (BTreeMap::new(), Vec::new());
         for outbox in &config.outboxes {
-            if let Source::Table(configured_as) = &outbox.source
-                && let Some(table) = Table::find(sql, configured_as).await?
-            {
-                let (columns, leaves) =
-                    (table.router_columns(), Leaf::all(sql, table.oid, publication).await?);
-                tables.insert(
-                    table.name,
-                    Watched {
-                        oid: table.oid,
-                        configured_as: configured_as.clone(),
-                        columns,
-                        leaves,
-                        filter: None,
-                    },
-                );
-            }
+            let Source::Table(configured_as) = &outbox.source else { continue };
+            let Some(Located { definition, names }) = self.locate(sql, outbox).await? else { continue };
+            let leaves = Leaf::all(sql, definition.table.oid, publication).await?;
+            let watched = Watched {
+                oid: definition.table.oid,
+                configured_as: configured_as.clone(),
+                names,
+                columns: definition.table.router_columns(),
+                history: Some(definition.history.clone()),
+                leaves,
+                filter: None,
+                outdated: definition.outdated(outbox),
+                unreadable: None,
+            };
+            tables.insert(definition.table.name.clone(), watched);
+            definitions.push(definition);
         }
-        Ok(Self { publication: identity, sends_leaf_names, tables })
+        Ok((Self { publication: identity, sends_leaf_names, tables }, definitions))
+    }
+
+    /// What is known of this table, under whichever name.
+    pub(crate) fn watched(&self, table: &Table) -> Option<&Watched> {
+        self.tables.get(&table.name).or_else(|| self.tables.values().find(|watched| watched.oid == table.oid))
+    }
+
+    /// Raises and clears the alarms about what [`Self::verify`] found and could pass.
+    pub(crate) fn set_alarms(&self, alarms: &Alarms) {
+        for (name, table) in &self.tables {
+            alarms.set(Cause::Outdated, name, table.outdated.clone());
+            alarms.set(Cause::Stranded, &format!("partitions of {name}"), table.unreadable.clone());
+        }
     }
 
     pub fn stored(state: &State) -> Result<Self> {
         Option::deserialize(&state.fingerprint).map(Option::unwrap_or_default).map_err(damaged)
-    }
-
-    /// Advice for a configured table that now goes by another name.
-    pub(crate) async fn new_name(&self, sql: &Sql) -> Result<Option<String>> {
-        let query = "SELECT oid::regclass::text FROM pg_class WHERE oid = $1 AND to_regclass($2) IS NULL";
-        for (name, table) in &self.tables {
-            if let Some(new) = sql.query_opt_scalar::<String, _>(query, &[&table.oid, name]).await? {
-                return Ok(Some(format!(
-                    "table {name} is now called {new}; change `table` to that, or rename it back"
-                )));
-            }
-        }
-        Ok(None)
     }
 
     /// Why some of the tables' rows would not reach the stream.
@@ -155,35 +184,29 @@ impl Fingerprint {
         config: &Config,
         publication: &str,
     ) -> Result<Result<Self, Breach>> {
-        let now = Self::take(sql, config, publication).await?;
+        let (now, definitions) = self.look(sql, config, publication).await?;
         if let Some(reason) = self.lost_rows(&now, config, publication) {
             return Ok(Err(Breach::Silent(reason)));
         }
         let mut updated = self.clone();
         for (name, before) in &mut updated.tables {
-            let Some(table) = now.tables.get(name) else { continue };
-            let outbox = config
-                .outboxes
-                .iter()
-                .find(|o| matches!(&o.source, Source::Table(t) if *t == table.configured_as));
-            if let Some(outbox) = outbox.filter(|_| before.columns != table.columns)
-                && let (Ok(_), Err(error)) =
-                    (outbox.mapping.compile(&before.columns), outbox.mapping.compile(&table.columns))
-            {
-                return Ok(Err(Breach::Columns(format!(
-                    "the columns of {name} have changed: {error}; mend the mapping"
-                ))));
+            let Some(after) = now.successor(name, before) else { continue };
+            let Some(definition) = definitions.iter().find(|it| it.table.oid == after.oid) else { continue };
+            if let Some(fault) = publication::lacks_generated(sql, publication, definition).await? {
+                return Ok(Err(Breach::Columns(fault)));
             }
-            for (oid, leaf) in &table.leaves {
-                if let Some(reason) = before.hidden_rows(sql, name, *oid, leaf).await? {
-                    return Ok(Err(Breach::Silent(reason)));
-                }
+            if let Some(breach) = before.catch_up(sql, after, definition).await? {
+                return Ok(Err(breach));
             }
-            before.leaves.extend(table.leaves.clone());
-            before.columns.clone_from(&table.columns);
-            before.configured_as.clone_from(&table.configured_as);
         }
         Ok(Ok(updated))
+    }
+
+    /// The table that has the name of `before` or, if none does, the same table under a new name.
+    fn successor(&self, name: &str, before: &Watched) -> Option<&Watched> {
+        let by_spelling = || self.tables.values().find(|after| after.configured_as == before.configured_as);
+        let by_oid = || self.tables.values().find(|after| after.oid == before.oid);
+        self.tables.get(name).or_else(by_spelling).or_else(by_oid)
     }
 
     /// The first difference from `now` that has kept rows out of the stream. Pure.
@@ -197,9 +220,8 @@ impl Fingerprint {
             config.outboxes.iter().any(|o| matches!(&o.source, Source::Table(t) if t == as_written))
         };
         self.tables.iter().find_map(|(name, before)| {
-            let Some(after) = now.tables.get(name) else {
-                return configured(&before.configured_as)
-                    .then(|| format!("table {name} has been dropped or renamed"));
+            let Some(after) = now.successor(name, before) else {
+                return configured(&before.configured_as).then(|| format!("table {name} has been dropped"));
             };
             if after.oid != before.oid {
                 return Some(format!("table {name} has been recreated, or replaced by another"));
@@ -234,7 +256,7 @@ pub(crate) async fn enforce(
     fingerprint: &Fingerprint,
     sql: &Sql,
     config: &Config,
-    name: &str,
+    lease: &Lease,
     publication: &str,
 ) -> Result<Fingerprint> {
     match fingerprint.verify(sql, config, publication).await? {
@@ -243,9 +265,11 @@ pub(crate) async fn enforce(
         Err(Breach::Silent(reason)) => {
             // The breach may be undone before the next look, so recording it has to wait for the row.
             sql.batch_execute("SET lock_timeout = 0").await?;
-            // Not if the fingerprint has been replaced meanwhile, as by `recover`.
-            let record = "UPDATE outboxd.pipeline SET gap = coalesce(gap, $2) WHERE name = $1 AND fingerprint -> 'publication' = $3";
-            sql.execute(record, &[&name, &reason, &serde_json::json!(fingerprint.publication)]).await?;
+            // A former leader's fingerprint may be from before a recovery.
+            let record = "UPDATE outboxd.pipeline SET gap = coalesce(gap, $3) WHERE name = $1 AND term = $2";
+            if sql.execute(record, &[&lease.name, &lease.term, &reason]).await? == 0 {
+                return Err(replaced());
+            }
             Err(Error::gap(reason))
         }
     }

@@ -1,9 +1,20 @@
+//! What is remembered of a delivered row in order to find it again.
+
+use std::borrow::Cow;
 use std::sync::Arc;
 
+use openssl::sha::Sha256;
 use outboxd_config::{AfterPublish, Outbox};
+use outboxd_decoder::tuple;
 use outboxd_router::Column;
 
-use crate::catalog::Table;
+use crate::catalog::Attribute;
+use crate::outbox::{Definition, targets};
+
+/// A longer value is abridged. An abridged value is never longer than this.
+const LONGEST_WHOLE: usize = 44;
+/// So much of a value goes into its digest, which bounds the work for a large payload.
+const DIGESTED: usize = 1024;
 
 /// The columns that tell one row of an outbox from the others.
 pub(crate) struct RowKey {
@@ -11,20 +22,24 @@ pub(crate) struct RowKey {
     pub(crate) columns: Vec<String>,
     /// They are the table's own key.
     pub(crate) is_unique: bool,
-    indexes: Vec<usize>,
+    /// All the columns of such a row, as they were called when it was written.
+    pub(super) layout: Arc<[Column]>,
+    pub(super) indexes: Vec<usize>,
 }
 
 impl RowKey {
-    /// The table's key or, without one, every column that marking leaves alone.
-    pub(crate) fn new(table: &Table, outbox: &Outbox, shape: &[Column]) -> Self {
-        let index_of = |name: &String| shape.iter().position(|column| column.name == *name);
-        let key = table.key.iter().map(index_of).collect::<Option<Vec<_>>>().filter(|key| !key.is_empty());
+    /// The table's key or, if it has none or the rows lack it, every column that marking leaves alone.
+    pub(crate) fn new(definition: &Definition, outbox: Arc<str>, layout: Arc<[Column]>) -> Self {
+        let places = definition.history.align(&layout);
+        let indexes_of = |wanted: Vec<usize>| {
+            wanted.into_iter().map(|wanted| places.iter().position(|place| *place == Some(wanted)))
+        };
+        let key = indexes_of(definition.table.key_indexes()).collect::<Option<Vec<_>>>();
+        let key = key.filter(|key| !key.is_empty());
         let is_unique = key.is_some();
-        let indexes = key.unwrap_or_else(|| {
-            (0..shape.len()).filter(|index| !assigns(outbox, &shape[*index].name)).collect()
-        });
-        let columns = indexes.iter().map(|index| shape[*index].name.clone()).collect();
-        Self { outbox: table.name.as_str().into(), columns, is_unique, indexes }
+        let indexes = key.unwrap_or_else(|| indexes_of(unassigned(definition)).flatten().collect());
+        let columns = indexes.iter().map(|index| layout[*index].name.clone()).collect();
+        Self { outbox, columns, is_unique, layout, indexes }
     }
 
     pub(crate) fn values<'a>(
@@ -33,6 +48,40 @@ impl RowKey {
     ) -> impl ExactSizeIterator<Item = Option<&'a [u8]>> {
         self.indexes.iter().map(|index| row.get(*index).copied().flatten())
     }
+
+    /// The row as a tuple, with the key whole and the other values abridged. Those tell which row is meant
+    /// if a migration changes the key before the row is marked.
+    #[inline]
+    pub(super) fn remember(&self, row: &[Option<&[u8]>]) -> Box<[u8]> {
+        let kept = |(index, value): (usize, &Option<_>)| {
+            value.map(
+                |value| if self.indexes.contains(&index) { Cow::Borrowed(value) } else { abridge(value) },
+            )
+        };
+        let values: Vec<_> = row.iter().enumerate().map(kept).collect();
+        let mut encoded = Vec::with_capacity(256);
+        tuple::encode(values.iter().map(Option::as_deref), &mut encoded);
+        encoded.into()
+    }
+}
+
+/// A short value itself, and for a long one a digest of its beginning and then its length.
+pub(super) fn abridge(value: &[u8]) -> Cow<'_, [u8]> {
+    if value.len() <= LONGEST_WHOLE {
+        return Cow::Borrowed(value);
+    }
+    let mut hasher = Sha256::new();
+    hasher.update(&value[..value.len().min(DIGESTED)]);
+    Cow::Owned(format!("{}{}", hex::encode(&hasher.finish()[..16]), value.len()).into_bytes())
+}
+
+/// SQL that does to a column what [`abridge`] does to its text.
+pub(super) fn abridged(column: &str) -> String {
+    let bytes = format!("convert_to(concat({column}), 'UTF8')");
+    format!(
+        "CASE WHEN length({bytes}) <= {LONGEST_WHOLE} THEN concat({column})
+         ELSE left(encode(sha256(substring({bytes} FOR {DIGESTED})), 'hex'), 32) || length({bytes}) END"
+    )
 }
 
 impl crate::Outbox {
@@ -44,26 +93,12 @@ impl crate::Outbox {
 
 pub(super) fn assigns(outbox: &Outbox, column: &str) -> bool {
     let AfterPublish::Set(assignments) = &outbox.after_publish else { return false };
-    targets(assignments).any(|target| target.eq_ignore_ascii_case(column))
+    targets(assignments).iter().any(|target| target == column)
 }
 
-/// What stands before each `=`, alone or in a list. Other commas part a function's arguments.
-fn targets(assignments: &str) -> impl Iterator<Item = &str> {
-    let mut in_list = false;
-    assignments.split(',').filter_map(move |piece| {
-        let assigned = piece.split_once('=').map(|(target, _)| target);
-        in_list = assigned.is_none() && (in_list || piece.trim_start().starts_with('('));
-        let target = assigned.or(in_list.then_some(piece))?;
-        Some(target.trim_matches(|c: char| c.is_whitespace() || "()\"".contains(c)))
-    })
-}
-
-#[cfg(test)]
-mod tests {
-    #[test]
-    fn a_column_that_is_only_read_is_no_target() {
-        let targets = |assignments| super::targets(assignments).collect::<Vec<_>>();
-        assert_eq!(targets(r#"sent_at = greatest(now(), created_at), "By" = 'relay'"#), ["sent_at", "By"]);
-        assert_eq!(targets("(a, b, c) = (1, d, e)"), ["a", "b", "c"]);
-    }
+/// The places, among the table's attributes, of the columns that marking cannot change.
+pub(super) fn unassigned(Definition { table, config, .. }: &Definition) -> Vec<usize> {
+    let is_kept =
+        |it: &Attribute| !it.is_dropped && it.generated.is_none() && !assigns(config, &it.column.name);
+    (0..table.attributes.len()).filter(|place| is_kept(&table.attributes[*place])).collect()
 }

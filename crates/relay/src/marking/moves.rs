@@ -14,21 +14,22 @@
 use std::sync::Arc;
 
 use openssl::sha::Sha256;
-use outboxd_config::Outbox;
 use outboxd_connect::quote_ident;
 use outboxd_decoder::{Lsn, tuple};
 use tokio_postgres::Client;
 
 use super::key::assigns;
-use crate::catalog::Table;
+use crate::catalog::{Generated, Table};
 use crate::error::damaged;
+use crate::outbox::Definition;
 use crate::{Event, Place, Result, Shape};
 
 /// The prefix of every notice.
 pub(crate) const NOTICE: &str = "outboxd:marking";
 
 /// Whether marking changes a column that the table, or one of its partitions, is partitioned by.
-pub(crate) async fn moves_rows(sql: &Client, table: &Table, outbox: &Outbox) -> Result<bool> {
+pub(super) async fn moves_rows(sql: &Client, definition: &Definition) -> Result<bool, tokio_postgres::Error> {
+    let Definition { table, config, .. } = definition;
     if !table.partitioned {
         return Ok(false);
     }
@@ -38,7 +39,7 @@ pub(crate) async fn moves_rows(sql: &Client, table: &Table, outbox: &Outbox) -> 
         JOIN pg_attribute ON attrelid = objid AND attnum = objsubid
         WHERE pg_partition_root(partrelid) = pg_partition_root($1::oid)";
     let columns: Vec<String> = sql.query_scalar(query, &[&table.oid]).await?;
-    Ok(columns.iter().any(|column| assigns(outbox, column)))
+    Ok(columns.iter().any(|column| assigns(config, column)))
 }
 
 /// A condition that always holds, and writes the opening notice once, before any row passes it.
@@ -49,8 +50,10 @@ pub(super) fn opening() -> String {
 /// An item for `RETURNING` that writes a notice if the row has left the partition `origin`.
 pub(super) fn each_row(table: &Table, origin: &str) -> String {
     let name = &table.name;
-    let digests = table.columns.iter().map(|column| {
-        let value = format!("convert_to(concat({name}.{}), 'UTF8')", quote_ident(&column.name));
+    let logged =
+        table.attributes.iter().filter(|it| !it.is_dropped && it.generated != Some(Generated::Virtual));
+    let digests = logged.map(|attribute| {
+        let value = format!("convert_to(concat({name}.{}), 'UTF8')", quote_ident(&attribute.column.name));
         format!(" || ' ' || left(encode(sha256({value}), 'hex'), 16)")
     });
     format!(

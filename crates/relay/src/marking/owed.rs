@@ -1,98 +1,216 @@
 //! Marks that could not be made at once, kept in `outboxd.unmarked` until they can.
 
-use std::collections::HashSet;
 use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
 
-use outboxd_connect::{Sql, describe};
-use tokio_postgres::Client;
-use tokio_postgres::error::SqlState;
-use tokio_postgres::types::Type;
+use outboxd_connect::{Sql, describe, quote_literal};
+use outboxd_decoder::Lsn;
+use outboxd_router::Column;
+use tokio_postgres::types::{Json, PgLsn, Type};
+use tokio_postgres::{Client, Row};
 
-use super::{BATCH, Mark, Marker};
-use crate::{Outboxes, Result};
+use super::attempt::{self, Effort, Failure, Outcome};
+use super::{BATCH, Mark, RowKey};
+use crate::alarms::{Alarms, Cause};
+use crate::error::damaged;
+use crate::{Outbox, Outboxes, Result};
 
 /// How long one round of retries may keep a checkpoint waiting.
 const ROUND: Duration = Duration::from_millis(300);
+/// The `error` of an entry whose row cannot be told from others.
+const AMBIGUOUS: &str = "ambiguous";
 
 /// Call within the checkpoint's transaction.
 pub(crate) async fn record(sql: &Client, pipeline: &str, marks: &[&Mark]) -> Result<()> {
     // The log gives 32 bits of the transaction id. The full one is the nearest to the present.
-    let insert = "INSERT INTO outboxd.unmarked (pipeline, outbox, key_columns, key_values, xid)
-        SELECT $1, $2, $3, key_values, (soon - ((soon - xid) & 4294967295))::text::xid8
-        FROM unnest($4::bytea[], $5::bigint[]) m(key_values, xid),
+    let insert = "INSERT INTO outboxd.unmarked (pipeline, outbox, key_columns, key_is_unique, columns, key_values, xid, lsn)
+        SELECT $1, $2, $3, $4, $5, key_values, (soon - ((soon - xid) & 4294967295))::text::xid8, lsn
+        FROM unnest($6::bytea[], $7::bigint[], $8::pg_lsn[]) m(key_values, xid, lsn),
              (SELECT pg_snapshot_xmax(pg_current_snapshot())::text::bigint + 1000000000) s(soon)";
     for marks in marks.chunk_by(|a, b| Arc::ptr_eq(&a.key, &b.key)) {
-        let key = &marks[0].key;
-        let (values, xids): (Vec<_>, Vec<_>) =
-            marks.iter().map(|mark| (&*mark.values, mark.xid.map(i64::from))).unzip();
-        sql.execute(insert, &[&pipeline, &&*key.outbox, &key.columns, &values, &xids]).await?;
+        let RowKey { outbox, columns, is_unique, layout, .. } = &*marks[0].key;
+        let (values, xids, lsns): (Vec<_>, Vec<_>, Vec<_>) = marks
+            .iter()
+            .map(|it| (&*it.values, it.xid.map(i64::from), PgLsn::from(it.commit_lsn.0)))
+            .collect();
+        sql.execute(
+            insert,
+            &[&pipeline, &&**outbox, columns, is_unique, &Json(layout), &values, &xids, &lsns],
+        )
+        .await?;
     }
     Ok(())
 }
 
-/// For recovery, after which the ids may be another cluster's. All of this one's that they could name have ended.
+/// For recovery, after which ids and positions may be another cluster's. All of this one's transactions
+/// that they could name have ended, and an entry's `lsn` counts only while it has an `xid`.
 pub(crate) async fn forget_transactions(sql: &Client, pipeline: &str) -> Result<()> {
     sql.execute("UPDATE outboxd.unmarked SET xid = NULL WHERE pipeline = $1", &[&pipeline]).await?;
     Ok(())
 }
 
 struct Owed {
+    /// Entries that agree in this can be tried together.
+    kind: Kind,
+    commit_lsn: Lsn,
     seq: i64,
     ctid: String,
-    outbox: String,
-    columns: Vec<String>,
     values: Vec<u8>,
-    /// Its transaction was visible before we looked, so if the row is absent it has been deleted.
-    visible: bool,
 }
 
-/// Tries the marks that are due, or with `all` every one.
-pub(crate) async fn retry(sql: &Sql, pipeline: &str, outboxes: &Outboxes, all: bool) -> Result<()> {
-    let deadline = Instant::now() + ROUND;
-    let due = "SELECT seq, ctid::text, outbox, key_columns, key_values,
-            coalesce(pg_visible_in_snapshot(xid, pg_current_snapshot()), true)
-        FROM outboxd.unmarked WHERE pipeline = $1 AND (due_at <= now() OR $2) ORDER BY due_at LIMIT $3";
-    let limit = 4 * BATCH as i64;
-    let mut owed = Vec::new();
-    for row in
-        sql.query_typed(due, &[(&pipeline, Type::TEXT), (&all, Type::BOOL), (&limit, Type::INT8)]).await?
-    {
-        let (seq, ctid, outbox, columns) =
-            (row.try_get(0)?, row.try_get(1)?, row.try_get(2)?, row.try_get(3)?);
-        owed.push(Owed { seq, ctid, outbox, columns, values: row.try_get(4)?, visible: row.try_get(5)? });
-    }
-    owed.sort_by(|a, b| (&a.outbox, &a.columns).cmp(&(&b.outbox, &b.columns)));
-    let groups = owed.chunk_by(|a, b| (&a.outbox, &a.columns) == (&b.outbox, &b.columns));
-    let mut batches: Vec<_> = groups.flat_map(|group| group.chunks(BATCH)).collect();
+#[derive(PartialEq, Eq, PartialOrd, Ord)]
+struct Kind {
+    outbox: String,
+    key_columns: Vec<String>,
+    is_unique: Option<bool>,
+    /// As JSON. Version 0.1 stored none, and only the key's values.
+    layout: Option<String>,
+    /// The transaction was visible before we looked, so if the row is absent it has been deleted.
+    is_visible: bool,
+}
 
-    let (mut tried, mut failed, mut last_error) = (Vec::new(), HashSet::new(), None);
+impl Owed {
+    fn read(row: &Row) -> Result<Self> {
+        let kind = Kind {
+            outbox: row.try_get("outbox")?,
+            key_columns: row.try_get("key_columns")?,
+            is_unique: row.try_get("key_is_unique")?,
+            layout: row.try_get("columns")?,
+            is_visible: row.try_get("is_visible")?,
+        };
+        let commit_lsn = Lsn(row.try_get::<_, PgLsn>("lsn")?.into());
+        let (seq, ctid, values) = (row.try_get("seq")?, row.try_get("ctid")?, row.try_get("key_values")?);
+        Ok(Self { kind, commit_lsn, seq, ctid, values })
+    }
+}
+
+impl Kind {
+    fn key(&self, outbox: &Outbox) -> Result<RowKey> {
+        let layout: Vec<Column> = match &self.layout {
+            Some(json) => serde_json::from_str(json).map_err(damaged)?,
+            None => self.key_columns.iter().map(|name| Column { name: name.clone(), type_oid: 0 }).collect(),
+        };
+        let index_of = |name: &String| layout.iter().position(|column| column.name == *name);
+        let has_key = outbox.table.as_ref().is_some_and(|table| !table.key.is_empty());
+        Ok(RowKey {
+            outbox: outbox.name.clone(),
+            indexes: self.key_columns.iter().filter_map(index_of).collect(),
+            columns: self.key_columns.clone(),
+            is_unique: self.is_unique.unwrap_or(has_key),
+            layout: layout.into(),
+        })
+    }
+}
+
+/// Tries the marks that are due, or with `all` every one, and sets the alarm of each outbox.
+pub(crate) async fn retry(
+    sql: &Sql,
+    pipeline: &str,
+    outboxes: &Outboxes,
+    all: bool,
+    alarms: &Alarms,
+) -> Result<()> {
+    let mut stuck = Vec::new();
+    for outbox in outboxes.iter().filter(|outbox| outbox.marks()) {
+        if !can_mark(sql, outbox, alarms).await? {
+            stuck.extend(outbox.stored_names());
+        }
+    }
+    let due = "SELECT seq, ctid::text, outbox, key_columns, key_is_unique, columns::text, key_values,
+            CASE WHEN xid IS NULL THEN '0/0' ELSE coalesce(lsn, '0/0') END AS lsn,
+            coalesce(pg_visible_in_snapshot(xid, pg_current_snapshot()), true) AS is_visible
+        FROM outboxd.unmarked WHERE pipeline = $1 AND (due_at <= now() OR $2) AND outbox <> ALL ($3)
+        ORDER BY due_at LIMIT $4";
+    if outboxes.iter().any(|outbox| !outbox.marks() || outbox.can_mark.load(Relaxed)) {
+        let limit = 4 * BATCH as i64;
+        let parameters = [
+            (&pipeline as _, Type::TEXT),
+            (&all as _, Type::BOOL),
+            (&stuck as _, Type::TEXT_ARRAY),
+            (&limit as _, Type::INT8),
+        ];
+        let owed = sql.query_typed(due, &parameters).await?.iter().map(Owed::read).collect::<Result<_>>()?;
+        try_all(sql, outboxes, owed).await?;
+    }
+    for outbox in outboxes.iter().filter(|outbox| outbox.can_mark.load(Relaxed)) {
+        alarms.set(Cause::Marking, &outbox.name, trouble_with_rows(sql, pipeline, outbox).await?);
+    }
+    Ok(())
+}
+
+/// Whether the outbox's statement works at all. That is checked when a leader starts, and again after a failure.
+async fn can_mark(sql: &Sql, outbox: &Outbox, alarms: &Alarms) -> Result<bool> {
+    if !outbox.can_mark.load(Relaxed) {
+        match (attempt::probe(sql, outbox).await, outbox.definition()) {
+            (Ok(()), _) => outbox.can_mark.store(true, Relaxed),
+            (Err(Failure::Refused(error)), Some(definition)) => {
+                let message = format!(
+                    "cannot mark the delivered rows of {}, so their marks wait in outboxd.unmarked: {}",
+                    definition.table.name,
+                    attempt::advice(sql, &definition, &error).await?
+                );
+                alarms.set(Cause::Marking, &outbox.name, Some(message));
+            }
+            (Err(Failure::Fatal(error)), _) => return Err(error),
+            (Err(_), _) => {}
+        }
+    }
+    Ok(outbox.can_mark.load(Relaxed))
+}
+
+async fn try_all(sql: &Sql, outboxes: &Outboxes, mut owed: Vec<Owed>) -> Result<()> {
+    let deadline = Instant::now() + ROUND;
+    owed.sort_by(|a, b| (&a.kind, a.commit_lsn, a.seq).cmp(&(&b.kind, b.commit_lsn, b.seq)));
+    let mut batches: Vec<_> =
+        owed.chunk_by(|a, b| a.kind == b.kind).flat_map(|kind| kind.chunks(BATCH)).collect();
+    let (mut done, mut later) = (Vec::new(), Vec::new());
     while let Some(batch) = batches.pop() {
-        match attempt(sql, outboxes, batch).await? {
-            Ok(still_owed) => failed.extend(still_owed),
+        let kind = &batch[0].kind;
+        let Some(outbox) = outboxes.stored(&kind.outbox).filter(|outbox| outbox.marks()) else {
+            done.extend(batch);
+            continue;
+        };
+        let rows: Vec<_> = batch.iter().map(|owed| (&*owed.values, owed.commit_lsn)).collect();
+        let effort = if kind.is_visible { Effort::Thorough } else { Effort::Quick };
+        match attempt::mark(sql, outbox, &kind.key(outbox)?, &rows, effort).await {
+            Ok(outcomes) => {
+                for (owed, outcome) in batch.iter().zip(outcomes) {
+                    match outcome {
+                        Outcome::Marked => done.push(owed),
+                        Outcome::NotFound if kind.is_visible => done.push(owed),
+                        Outcome::NotFound | Outcome::Locked => later.push((owed, None)),
+                        Outcome::Ambiguous => later.push((owed, Some(AMBIGUOUS.to_owned()))),
+                    }
+                }
+            }
+            Err(Failure::Busy) => outbox.can_mark.store(false, Relaxed),
+            Err(Failure::Refused(_)) if attempt::probe(sql, outbox).await.is_err() => {
+                outbox.can_mark.store(false, Relaxed);
+            }
             // One row's trigger may be failing the rest.
-            Err(_) if batch.len() > 1 => {
+            Err(Failure::Refused(_)) if batch.len() > 1 => {
                 batches.extend(batch.chunks(batch.len().div_ceil(2)));
                 continue;
             }
-            Err(error) => {
-                failed.insert(batch[0].seq);
-                last_error = Some(error);
-            }
+            Err(Failure::Refused(error)) => later.push((&batch[0], Some(describe(&error)))),
+            Err(Failure::Fatal(error)) => return Err(error),
         }
-        tried.extend(batch);
         if Instant::now() > deadline {
             break;
         }
     }
-    if let Some(error) = last_error {
-        tracing::warn!(rows = failed.len(), error = describe(&error), "still cannot mark rows, will retry");
+    for entries in later.chunk_by(|a, b| a.1 == b.1) {
+        let error = entries[0].1.as_deref();
+        // Looking for an ambiguous row scans the table, and waiting seldom helps.
+        let longest = if error == Some(AMBIGUOUS) { 2400 } else { 60 };
+        let postpone = format!(
+            "UPDATE outboxd.unmarked SET attempts = attempts + 1, error = {},
+                due_at = now() + least(2 ^ least(attempts, 12), {longest}) * interval '0.25 s'",
+            error.map_or("NULL".to_owned(), quote_literal)
+        );
+        change(sql, &postpone, &Vec::from_iter(entries.iter().map(|(owed, _)| *owed))).await?;
     }
-    let (later, done): (Vec<_>, Vec<_>) =
-        tried.into_iter().partition(|owed: &&Owed| failed.contains(&owed.seq));
-    let postpone = "UPDATE outboxd.unmarked
-        SET attempts = attempts + 1, due_at = now() + least(2 ^ least(attempts, 9), 60) * interval '0.25 s'";
-    change(sql, postpone, &later).await?;
     change(sql, "DELETE FROM outboxd.unmarked", &done).await
 }
 
@@ -107,32 +225,22 @@ async fn change(sql: &Client, statement: &str, entries: &[&Owed]) -> Result<()> 
     Ok(())
 }
 
-/// Returns the entries that are still owed.
-async fn attempt(sql: &Sql, outboxes: &Outboxes, batch: &[Owed]) -> super::Attempt<Vec<i64>> {
-    let Some(marker) = Marker::new(outboxes.get(&batch[0].outbox), &batch[0].columns) else {
-        return Ok(Ok(Vec::new()));
+/// Why some of the outbox's rows cannot be marked although the others can.
+async fn trouble_with_rows(sql: &Sql, pipeline: &str, outbox: &Outbox) -> Result<Option<String>> {
+    let query =
+        "SELECT error FROM outboxd.unmarked WHERE pipeline = $1 AND outbox = ANY ($2) AND error IS NOT NULL
+        ORDER BY seq LIMIT 1";
+    let names = Vec::from_iter(outbox.stored_names());
+    let Some(row) = sql.query_cached(query, &[&pipeline, &names]).await?.pop() else { return Ok(None) };
+    let why = match row.try_get(0)? {
+        AMBIGUOUS => format!(
+            "a migration has changed the columns that identified them, and they cannot be told from other rows. \
+             Mark them by hand, then run DELETE FROM outboxd.unmarked WHERE pipeline = {} AND error = '{AMBIGUOUS}'",
+            quote_literal(pipeline)
+        ),
+        error => format!(
+            "{error}. Their marks wait in outboxd.unmarked; change the trigger or constraint that refuses them"
+        ),
     };
-    let rows: Vec<_> = batch.iter().map(|owed| &*owed.values).collect();
-    let missed: Vec<_> = match marker.mark(sql, &rows).await? {
-        Ok(missed) => missed.into_iter().map(|index| &batch[index]).collect(),
-        // No later attempt could tell which rows were meant.
-        Err(error)
-            if error.code() == Some(&SqlState::UNDEFINED_COLUMN) && marker.has_lost_its_key(sql).await? =>
-        {
-            tracing::warn!(
-                table = batch[0].outbox,
-                rows = batch.len(),
-                error = describe(&error),
-                "these rows are delivered but stay unmarked, since a column that identified them has been renamed \
-                 or dropped; mark them by hand"
-            );
-            return Ok(Ok(Vec::new()));
-        }
-        Err(error) => return Ok(Err(error)),
-    };
-    let rows: Vec<_> = missed.iter().map(|owed| &*owed.values).collect();
-    Ok(marker.find(sql, &rows, "true").await?.map(|present| {
-        let locked = present.into_iter().map(|index| &missed[index]);
-        locked.chain(missed.iter().filter(|owed| !owed.visible)).map(|owed| owed.seq).collect()
-    }))
+    Ok(Some(format!("cannot mark some delivered rows of {}: {why}", outbox.name)))
 }

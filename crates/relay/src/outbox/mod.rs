@@ -1,18 +1,26 @@
 //! The configured outboxes, joined with their tables.
 
+mod conversion;
+mod definition;
 mod filter;
 mod rows;
+mod sql_text;
 
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::atomic::AtomicBool;
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use outboxd_config::{AfterPublish, Config, Source};
-use outboxd_connect::Sql;
-use outboxd_router::{Column, MappingError, Router};
+use outboxd_connect::{Encoding, Sql};
+use outboxd_router::{Column, Router};
 use tokio_postgres::types::Type;
 
-pub(crate) use self::rows::reading_error;
+use self::conversion::Conversion;
+pub(crate) use self::definition::Definition;
+pub(crate) use self::rows::{TableRow, reading_error};
+pub(crate) use self::sql_text::targets;
 use crate::catalog::Table;
-use crate::marking::{RowKey, moves};
+use crate::guard::{Fingerprint, Located};
+use crate::marking::RowKey;
 use crate::{Deployment, Error, Result};
 
 /// Shapes kept for each outbox. More than one is needed only around a change of columns.
@@ -28,44 +36,116 @@ pub struct Shape {
     pub(crate) key: Option<Arc<RowKey>>,
     /// Rows are changed or deleted after publishing.
     pub(crate) marks: bool,
+    /// `None` in a UTF8 database.
+    pub(crate) conversion: Option<Conversion>,
 }
 
+/// `name`, `config` and `table` are as of the moment when it was resolved. Whatever runs for longer than a
+/// command uses [`Self::refresh`] and [`Self::definition`] instead.
 pub struct Outbox {
-    /// What the state calls it: the table's full name, or `messages:` and the prefix.
+    /// The table's full name, or `messages:` and the prefix.
     pub name: Arc<str>,
+    /// Whatever goes into SQL has the names that the columns have in `table`.
     pub config: outboxd_config::Outbox,
     pub table: Option<Table>,
-    pub(crate) marking_moves_rows: bool,
-    shapes: Mutex<Vec<Arc<Shape>>>,
+    /// The marking statement has worked, and has not failed for the whole table since.
+    pub(crate) can_mark: AtomicBool,
+    /// The configuration as the file has it.
+    written: outboxd_config::Outbox,
+    other_names: Vec<String>,
+    encoding: Option<Encoding>,
+    latest: Mutex<Latest>,
+    /// Held from a look at the catalog until `latest` has it, so that an older look never replaces a newer one.
+    refreshing: tokio::sync::Mutex<()>,
+}
+
+struct Latest {
+    /// `None` for messages.
+    definition: Option<Arc<Definition>>,
+    shapes: Vec<Arc<Shape>>,
 }
 
 impl Outbox {
     /// Fails if the table is missing, or the mapping does not fit it.
     pub async fn resolve(deployment: &Deployment, config: &outboxd_config::Outbox) -> Result<Self> {
-        Self::new(&deployment.sql, config).await
+        let known = Fingerprint::recall(&deployment.sql, &deployment.config).await?;
+        Self::locate(&deployment.sql, config, &known).await
     }
 
     /// As [`Self::resolve`], for a pipeline that has not been set up.
     pub async fn new(sql: &Sql, config: &outboxd_config::Outbox) -> Result<Self> {
-        let (name, table) = match &config.source {
-            Source::Table(name) => {
-                Table::describe(sql, name).await.map(|table| (table.name.clone(), Some(table)))?
+        Self::locate(sql, config, &Fingerprint::default()).await
+    }
+
+    async fn locate(sql: &Sql, written: &outboxd_config::Outbox, known: &Fingerprint) -> Result<Self> {
+        let (name, definition, other_names) = match (&written.source, known.locate(sql, written).await?) {
+            (_, Some(Located { mut definition, names })) => {
+                filter::fit(sql, &definition.table, &mut definition.config.mapping).await?;
+                (definition.table.name.clone(), Some(Arc::new(definition)), names)
             }
-            Source::Messages(prefix) => (format!("messages:{prefix}"), None),
+            (Source::Table(name), None) => return Err(Table::missing(sql, name).await),
+            (Source::Messages(prefix), None) => (format!("messages:{prefix}"), None, Vec::new()),
         };
-        let marking_moves_rows = match &table {
-            Some(table) => moves::moves_rows(sql, table, config).await?,
-            None => false,
+        let outbox = Self {
+            name: name.into(),
+            config: definition.as_ref().map_or(written, |it| &it.config).clone(),
+            table: definition.as_ref().map(|it| it.table.clone()),
+            can_mark: AtomicBool::new(false),
+            written: written.clone(),
+            other_names,
+            encoding: Encoding::of(sql).await?,
+            latest: Mutex::new(Latest { definition, shapes: Vec::new() }),
+            refreshing: tokio::sync::Mutex::default(),
         };
-        let mut config = config.clone();
-        if let Some(table) = &table {
-            filter::fit(sql, table, &mut config.mapping).await?;
-        }
-        let outbox = Self { name: name.into(), config, table, marking_moves_rows, shapes: Mutex::default() };
         outbox.current_shape()?;
         Ok(outbox)
     }
 
+    /// Whether rows are changed or deleted after publishing.
+    pub(crate) fn marks(&self) -> bool {
+        self.config.after_publish != AfterPublish::Keep
+    }
+
+    /// Every name under which the state may hold something of this outbox.
+    pub(crate) fn stored_names(&self) -> impl Iterator<Item = &str> {
+        self.other_names.iter().map(String::as_str).chain([&*self.name])
+    }
+
+    /// As of the last look at the catalog. `None` for messages.
+    pub(crate) fn definition(&self) -> Option<Arc<Definition>> {
+        self.latest().definition.clone()
+    }
+
+    /// Looks at the catalog again. `None` for messages, and if the table has been dropped.
+    pub(crate) async fn refresh(&self, sql: &Sql) -> Result<Option<Arc<Definition>>> {
+        let _turn = self.refreshing.lock().await;
+        let Some(known) = self.definition() else { return Ok(None) };
+        let Some(table) = Table::with_oid(sql, known.table.oid).await? else { return Ok(None) };
+        let (history, has_new_name) = (known.history.observe(&table), table.name != known.table.name);
+        if history == known.history && !has_new_name {
+            return Ok(Some(known));
+        }
+        let mut now = Definition::new(&self.written, table, history, known.is_renamed || has_new_name);
+        // Rows that are still to come may be from before a change of type, and spell a value as it was then.
+        let mut is_retyped = false;
+        for (name, accepted) in &known.config.mapping.filter {
+            let new_name = now.history.new_name(name).unwrap_or(name);
+            is_retyped |= known
+                .table
+                .column(name)
+                .zip(now.table.column(new_name))
+                .is_some_and(|(a, b)| a.type_name != b.type_name);
+            now.config.mapping.filter.insert(new_name.to_owned(), accepted.clone());
+        }
+        if is_retyped {
+            filter::fit(sql, &now.table, &mut now.config.mapping).await?;
+        }
+        let now = Arc::new(now);
+        *self.latest() = Latest { definition: Some(now.clone()), shapes: Vec::new() };
+        Ok(Some(now))
+    }
+
+    /// The shape of the rows that [`Self::query`] gives.
     pub fn current_shape(&self) -> Result<Arc<Shape>> {
         let text = |name: &str| Column { name: name.to_owned(), type_oid: Type::TEXT.oid() };
         let columns =
@@ -73,21 +153,27 @@ impl Outbox {
         self.shape(&columns).map_err(|error| Error::Config(format!("outbox {}: {error}", self.name)))
     }
 
-    pub fn shape(&self, columns: &[Column]) -> Result<Arc<Shape>, MappingError> {
-        let mut shapes = self.shapes.lock().unwrap_or_else(PoisonError::into_inner);
+    /// The shape of rows with these columns, which may be older than the table's, or why they do not fit.
+    pub fn shape(&self, columns: &[Column]) -> Result<Arc<Shape>, String> {
+        let Latest { definition, shapes } = &mut *self.latest();
         if let Some(shape) = shapes.iter().find(|shape| *shape.columns == *columns) {
             return Ok(shape.clone());
         }
-        let shape = Arc::new(Shape {
-            outbox: self.name.clone(),
-            columns: columns.into(),
-            router: self.config.mapping.compile(columns)?,
-            key: self.table.as_ref().map(|table| Arc::new(RowKey::new(table, &self.config, columns))),
-            marks: !matches!(self.config.after_publish, AfterPublish::Keep),
-        });
+        let router = match definition {
+            Some(definition) => definition.compile(columns).map_err(|error| definition.explain(&error))?,
+            None => self.config.mapping.compile(columns).map_err(|error| error.to_string())?,
+        };
+        let (outbox, columns) = (self.name.clone(), Arc::<[Column]>::from(columns));
+        let key = definition.as_ref().map(|it| Arc::new(RowKey::new(it, outbox.clone(), columns.clone())));
+        let conversion = self.encoding.clone().map(|encoding| Conversion::new(encoding, &self.config));
+        let shape = Arc::new(Shape { outbox, columns, router, key, marks: self.marks(), conversion });
         shapes.insert(0, shape.clone());
         shapes.truncate(SHAPES_KEPT);
         Ok(shape)
+    }
+
+    fn latest(&self) -> MutexGuard<'_, Latest> {
+        self.latest.lock().unwrap_or_else(PoisonError::into_inner)
     }
 }
 
@@ -98,8 +184,9 @@ pub struct Outboxes(Arc<[Outbox]>);
 impl Outboxes {
     pub async fn resolve(sql: &Sql, config: &Config) -> Result<Self> {
         let mut outboxes: Vec<Outbox> = Vec::new();
+        let known = Fingerprint::recall(sql, config).await?;
         for config in &config.outboxes {
-            let outbox = Outbox::new(sql, config).await?;
+            let outbox = Outbox::locate(sql, config, &known).await?;
             if outboxes.iter().any(|other| other.name == outbox.name) {
                 return Err(Error::Config(format!("two [[outbox]] sections name {}; keep one", outbox.name)));
             }
@@ -120,9 +207,14 @@ impl Outboxes {
         self.iter().find(|outbox| *outbox.name == *name)
     }
 
+    /// The outbox of something that was stored under `name`, which its table may have had before a rename.
+    pub(crate) fn stored(&self, name: &str) -> Option<&Outbox> {
+        self.get(name).or_else(|| self.iter().find(|outbox| outbox.stored_names().any(|it| it == name)))
+    }
+
     /// The shape of a row that was stored with its outbox's name and columns, or why it has none now.
     pub fn stored_shape(&self, name: &str, columns: &[Column]) -> Result<Arc<Shape>, String> {
-        let outbox = self.get(name).ok_or_else(|| format!("outbox {name} is no longer configured"))?;
+        let outbox = self.stored(name).ok_or_else(|| format!("outbox {name} is no longer configured"))?;
         outbox
             .shape(columns)
             .map_err(|error| format!("the mapping does not fit the stored row of {name}: {error}"))

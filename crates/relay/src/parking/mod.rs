@@ -74,14 +74,15 @@ impl Parked {
             2 + event.row.iter().map(|value| value.map_or(1, |v| 5 + v.len())).sum::<usize>(),
         );
         tuple::encode(event.row.iter().copied(), &mut tuple);
-        let text = |value: Option<&[u8]>| String::from_utf8_lossy(value.unwrap_or_default()).into_owned();
+        // A key that has no UTF-8 form cannot be stored as text, so its row counts as one without a key.
+        let text = |value: Option<&[u8]>| String::from_utf8(value.unwrap_or_default().to_vec()).ok();
         let key = event.shape.key.as_ref().filter(|key| key.is_unique);
         Self {
             seq,
             obstacle,
             outbox: event.shape.outbox.clone(),
             place: event.place,
-            row_key: key.map(|key| key.values(&event.row).map(text).collect()),
+            row_key: key.and_then(|key| key.values(&event.row).map(text).collect()),
             columns: event.shape.columns.clone(),
             tuple,
         }

@@ -9,7 +9,7 @@ use tokio::time::sleep;
 use super::selection;
 use crate::guard::{Breach, Fingerprint};
 use crate::setup::{self, checks};
-use crate::{Deployment, Error, Gap, Item, Outboxes, Result, Source, slot};
+use crate::{Deployment, Error, Gap, Outboxes, Result, slot};
 
 /// Longer than Postgres takes to free the slot of a frozen relay.
 const PATIENCE: Duration = Duration::from_secs(20);
@@ -78,33 +78,12 @@ async fn rehearse(deployment: &Deployment, state: &State) -> Result<()> {
     if !selection::backfill_is_whole(deployment, state).await? {
         return Err(Error::gap("rows of the backfill are missing from outboxd.backfill"));
     }
-    let (outboxes, fingerprint) = (outboxes(deployment, state).await?, Fingerprint::stored(state)?);
+    let (outboxes, fingerprint) =
+        (Outboxes::resolve(&deployment.sql, &deployment.config).await?, Fingerprint::stored(state)?);
     let connection = deployment.replication().await?;
     let (from, flushed) = (state.progress.position, connection.system().flushed);
-    let mut feed = deployment
+    let feed = deployment
         .read_log(connection, &state.slot, &state.publication, from, &outboxes, fingerprint)
         .await?;
-    let read = async {
-        while feed.fill().await? {
-            while let Some(item) = feed.next().await? {
-                if matches!(item, Item::Reached(lsn) if lsn >= flushed) {
-                    return Ok(());
-                }
-            }
-        }
-        Ok(())
-    };
-    let outcome = read.await;
-    feed.close().await;
-    outcome
-}
-
-/// The configured outboxes. For a table that has been renamed, the error gives its new name.
-pub(super) async fn outboxes(deployment: &Deployment, state: &State) -> Result<Outboxes> {
-    match Outboxes::resolve(&deployment.sql, &deployment.config).await {
-        Err(error @ Error::Config(_)) => {
-            Err(Fingerprint::stored(state)?.new_name(&deployment.sql).await?.map_or(error, Error::Config))
-        }
-        outcome => outcome,
-    }
+    feed.read_until(flushed, |_| {}).await
 }

@@ -8,9 +8,9 @@ use outboxd_decoder::{Lsn, System};
 use outboxd_router::Scratch;
 
 use super::Recovery;
-use super::identity::{self, Identity};
 use crate::error::damaged;
 use crate::guard::Fingerprint;
+use crate::identity::{self, Identity};
 use crate::slot::Slot;
 use crate::{Deployment, Error, Event, Feed, Item, Outboxes, Result, Shape, Source};
 

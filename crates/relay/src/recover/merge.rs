@@ -15,12 +15,13 @@ use outboxd_decoder::tuple;
 use outboxd_router::{Column, Scratch};
 use tokio_postgres::binary_copy::BinaryCopyInWriter;
 use tokio_postgres::types::{Json, Type};
-use tokio_postgres::{Client, SimpleQueryRow, Transaction};
+use tokio_postgres::{Client, Transaction};
 
-use super::identity::{self, Identity};
 use super::log::Logged;
-use crate::backfill::{Stage, values};
+use crate::backfill::Stage;
 use crate::error::damaged;
+use crate::identity::{self, Identity};
+use crate::outbox::TableRow;
 use crate::{Error, Outbox, Outboxes, Result, Shape};
 
 #[derive(Default)]
@@ -44,7 +45,7 @@ pub(super) struct Merge<'a> {
 /// A table's missed rows, of which `taken` are staged.
 struct Cursor {
     shape: Arc<Shape>,
-    rows: Pin<Box<dyn Stream<Item = Result<SimpleQueryRow>> + Send>>,
+    rows: Pin<Box<dyn Stream<Item = Result<TableRow>> + Send>>,
     taken: i64,
     _reader: Sql,
 }
@@ -120,7 +121,7 @@ impl<'a> Merge<'a> {
             && let Some(row) = rows.try_next().await?
         {
             *taken += 1;
-            let values = values(&row)?;
+            let values = row.values()?;
             if !self.set_aside.is_empty()
                 && identity::of_event(shape, &values, &mut self.scratch)
                     .is_some_and(|it| self.set_aside.contains(&it))
@@ -139,7 +140,7 @@ impl<'a> Merge<'a> {
         &mut self,
         outbox: &Outbox,
         shape: &Shape,
-        rows: impl Stream<Item = Result<SimpleQueryRow>>,
+        rows: impl Stream<Item = Result<TableRow>>,
     ) -> Result<()> {
         if !std::mem::replace(&mut self.has_ranks, true) {
             let create = "CREATE TEMPORARY TABLE outboxd_ranks (identity bytea, rank bigint, PRIMARY KEY (identity, rank))
@@ -151,7 +152,7 @@ impl<'a> Merge<'a> {
         let (mut rows, mut rank) = (pin!(rows), 0_i64);
         while let Some(row) = rows.try_next().await? {
             rank += 1;
-            let values = values(&row)?;
+            let values = row.values()?;
             let by_key = identity::of_key(outbox, shape, &values);
             for identity in
                 [identity::of_event(shape, &values, &mut self.scratch), by_key].into_iter().flatten()

@@ -12,7 +12,6 @@
 
 mod diagnosis;
 mod estimate;
-mod identity;
 mod log;
 mod merge;
 mod missed;
@@ -82,7 +81,7 @@ impl Recovery {
         let Some(Diagnosis { gap, state, system, guards_hold }) = Diagnosis::make(&deployment).await? else {
             return Ok(None);
         };
-        let outboxes = diagnosis::outboxes(&deployment, &state).await?;
+        let outboxes = Outboxes::resolve(&deployment.sql, &deployment.config).await?;
         let known = Known::load(&deployment.sql, &state, &outboxes).await?;
         for (outbox, table) in outboxes.tables() {
             if !known.fingerprint.tables.contains_key(&table.name) {

@@ -87,19 +87,11 @@ pub(super) async fn backfill_is_whole(deployment: &Deployment, state: &State) ->
 /// SQL that leaves out the rows marked as sent. `pending` can tell them only if it reads nothing but
 /// the marker: the stream pays it no heed, so a row that fails it for another reason is still owed.
 fn unmarked(outbox: &Outbox) -> Result<String> {
-    let (Some(table), Some(pending)) = (&outbox.table, &outbox.config.pending) else {
-        return Ok(ALL_ROWS.to_owned());
-    };
-    let mut read = table.columns.iter().filter(|column| mentions(pending, &column.name)).peekable();
-    let reads_only_marker = read.peek().is_some() && read.all(|column| outbox.is_marker(&column.name));
+    let mut read = outbox.pending_columns().peekable();
+    let reads_only_marker = read.peek().is_some() && read.all(|column| outbox.is_marker(column));
     Ok(if reads_only_marker {
         format!("{} IS NOT FALSE", setup::pending(outbox))
     } else {
         ALL_ROWS.to_owned()
     })
-}
-
-fn mentions(sql: &str, column: &str) -> bool {
-    let mut words = sql.split(|c: char| !c.is_alphanumeric() && c != '_');
-    words.any(|word| word.eq_ignore_ascii_case(column)) || sql.contains(&outboxd_connect::quote_ident(column))
 }

@@ -9,10 +9,10 @@ use jiff::Timestamp;
 use outboxd_checkpoint::{Position, State};
 use outboxd_connect::Sql;
 use outboxd_decoder::Lsn;
-use tokio_postgres::SimpleQueryRow;
 
-use crate::backfill::{Backfill, open_snapshot, values};
+use crate::backfill::{Backfill, open_snapshot};
 use crate::guard::Fingerprint;
+use crate::outbox::TableRow;
 use crate::slot::SlotCopy;
 use crate::{Deployment, Error, Event, Feed, Item, Outboxes, Place, Result, Shape, Source};
 
@@ -160,7 +160,7 @@ fn no_longer_kept(error: Error) -> Error {
     }
 }
 
-type Batches = Pin<Box<dyn Stream<Item = Vec<Result<SimpleQueryRow>>>>>;
+type Batches = Pin<Box<dyn Stream<Item = Vec<Result<TableRow>>>>>;
 
 pub(crate) struct Rows {
     sql: Sql,
@@ -168,7 +168,7 @@ pub(crate) struct Rows {
     /// Outbox names and their queries, still to run.
     queries: VecDeque<(Arc<str>, String)>,
     running: Option<(Arc<Shape>, Batches)>,
-    batch: Vec<SimpleQueryRow>,
+    batch: Vec<TableRow>,
     taken: usize,
     given: u64,
 }
@@ -200,7 +200,7 @@ impl Rows {
         let (Some((shape, _)), Some(row)) = (&self.running, self.batch.get(self.taken)) else {
             return Ok(None);
         };
-        let row = values(row)?;
+        let row = row.values()?;
         let place = Place::Table { row: self.given };
         self.taken += 1;
         self.given += 1;

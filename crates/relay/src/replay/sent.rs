@@ -21,7 +21,7 @@ use super::range::Range;
 use super::request::Routed;
 use crate::parking::desk::stored_row;
 use crate::slot::Slot;
-use crate::{Deployment, Error, Event, Outboxes, Result};
+use crate::{Deployment, Error, Event, Outboxes, Result, Scratch};
 
 pub(super) const POLL: Duration = Duration::from_millis(25);
 /// How long a running relay may stand still before those who wait for it give up.
@@ -131,7 +131,7 @@ impl Sent {
         let parameters: [&(dyn ToSql + Sync); 4] =
             [&deployment.name, &after, &self.state.progress.parked, &by_position];
         let mut rows = pin!(deployment.sql.query_raw(query, parameters).await?);
-        let mut scratch = outboxd_router::Scratch::default();
+        let mut scratch = Scratch::default();
         while let Some(row) = rows.try_next().await? {
             let fate = if row.try_get("dropped")? { Withheld::Dropped } else { Withheld::Parked };
             let mut withhold = |known_by: Feature<'_>| _ = self.withheld.insert(known_by.digest(), fate);
@@ -144,7 +144,8 @@ impl Sent {
                 withhold(Feature::Id { outbox: &stored.outbox, id });
             }
             if let Ok(shape) = self.outboxes.stored_shape(&stored.outbox, &stored.columns)
-                && let Some(routed) = shape.router.route(&stored.values()?, &mut scratch).transpose()
+                && let event = (Event { shape: &shape, row: stored.values()?, place: stored.place })
+                && let Some(routed) = event.route(&mut scratch).transpose()
             {
                 withhold(Feature::content(&stored.outbox, &routed));
             }

@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use outboxd_checkpoint::{Lease, State, migrations};
-
+use outboxd_connect::Encoding;
 use outboxd_decoder::{Stream, System};
 use outboxd_publisher::{Cluster, Producer};
 use tokio::time::{sleep, timeout};
@@ -15,7 +15,7 @@ use crate::keeper::Keeper;
 use crate::metrics::Role;
 use crate::pipeline::Receipts;
 use crate::slot::{self, Slot};
-use crate::{Deployment, Error, Outboxes, Relay, Result, setup};
+use crate::{Deployment, Error, Outboxes, Relay, Result, delivered, setup};
 
 const STANDBY_POLL: Duration = Duration::from_millis(250);
 /// For steps that take moments, unless the link to Postgres has died.
@@ -69,12 +69,15 @@ impl Session {
         let outboxes = prepare_tables(&deployment, &state).await?;
 
         promptly(async {
+            let encoding = Encoding::of(&deployment.sql).await?;
             slot::ensure_asynchronous(&deployment.sql, &deployment.application_name()).await?;
-            let stream =
-                match connection.start(&state.slot, &state.publication, state.progress.position.lsn).await {
-                    Err(error) if error.code() == Some(OBJECT_IN_USE) => return Ok(None),
-                    stream => stream?,
-                };
+            let stream = match connection
+                .start(&state.slot, &state.publication, state.progress.position.lsn, encoding)
+                .await
+            {
+                Err(error) if error.code() == Some(OBJECT_IN_USE) => return Ok(None),
+                stream => stream?,
+            };
             setup::unlock(&deployment).await?;
             setup::limit_silence(&deployment, None).await?;
             Keeper::configure(&deployment.sql).await?;
@@ -175,17 +178,19 @@ async fn why_it_ended(mut stream: Stream) -> Error {
 
 async fn prepare_tables(deployment: &Deployment, state: &State) -> Result<Outboxes> {
     let Deployment { sql, config, name } = deployment;
+    // The set-up lock keeps everyone else out, so the last leader's term still stands.
+    let lease = Lease { name: name.clone(), term: state.term, timeline: state.timeline };
     let fingerprint =
-        guard::enforce(&Fingerprint::stored(state)?, sql, config, name, &state.publication).await?;
+        guard::enforce(&Fingerprint::stored(state)?, sql, config, &lease, &state.publication).await?;
     let outboxes = Outboxes::resolve(sql, config).await?;
     for outbox in outboxes.iter() {
-        crate::marking::ensure_possible(sql, outbox).await?;
         crate::pruning::ensure_possible(sql, outbox).await?;
     }
     if !setup::tables::agree(state, &fingerprint, &outboxes) {
         setup::limit_silence(deployment, None).await?;
         setup::tables::reconcile(deployment, state, &outboxes).await?;
     }
+    delivered::start::record(deployment, &outboxes).await?;
     Ok(outboxes)
 }
 

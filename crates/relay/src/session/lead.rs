@@ -91,9 +91,14 @@ impl Session {
         let mut start = state.progress;
         start.parked = committed.as_ref().map_or(start.parked, |committed| committed.parked_through);
         let for_chores = deployment.duplicate().await?;
-        let chores =
-            housekeeping::prepare(for_chores, &state.slot, system.clone(), relay.metrics.alarms.clone())
-                .await;
+        let chores = housekeeping::prepare(
+            for_chores,
+            lease.clone(),
+            &state.slot,
+            system.clone(),
+            relay.metrics.alarms.clone(),
+        )
+        .await;
         let mut feed = Feed::new(
             stream,
             system.history,
@@ -102,7 +107,7 @@ impl Session {
             &outboxes,
             Fingerprint::stored(&state)?,
         )?
-        .guarded(&deployment, &state.publication);
+        .guarded(&deployment, &lease, &state.publication);
         let mut backfill = Backfill::new(&deployment, &outboxes, start.backfill..state.backfill_total);
         relay.metrics.backfill_total.set(state.backfill_total as i64);
 

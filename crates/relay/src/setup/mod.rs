@@ -22,7 +22,7 @@ use tokio_postgres::types::{Json, PgLsn};
 
 pub use self::script::script;
 pub use self::slots::{create_slot, temporary_slot};
-use crate::backfill::{Stage, open_snapshot, pending_condition};
+use crate::backfill::{Stage, Streamed, open_snapshot, pending_condition};
 use crate::guard::Fingerprint;
 use crate::slot::{self, Slot};
 use crate::{Deployment, Outbox, Outboxes, Result};
@@ -82,7 +82,7 @@ pub(crate) async fn first_start(
         migrations::apply(&mut deployment.sql).await?;
         register(deployment, &outboxes, id, existing.is_some()).await?;
     } else if backfill_covers_slot(deployment, &outboxes).await? {
-        // A new slot splits the rows exactly between backfill and stream. Keeping this one would repeat some.
+        // A new slot splits the rows exactly between backfill and stream, and frees the log that this one holds.
         slot::drop(&deployment.sql, &slot_name).await?;
         existing = None;
     }
@@ -93,9 +93,18 @@ pub(crate) async fn first_start(
     // Whoever read an adopted slot before us has sent the rows up to its position.
     let taking_over = existing.is_some() && !ours && deployment.config.postgres.slot.is_some();
     let to_copy: Vec<_> = outboxes.iter().filter(|outbox| !taking_over && may_have_pending(outbox)).collect();
+    let mut streamed = Streamed::default();
     let (start, snapshot) = match existing.and_then(|slot| slot.confirmed) {
         Some(start) if to_copy.is_empty() => (start, None),
-        Some(start) => (start, Some(temporary_slot(deployment, &mut connection).await?.snapshot)),
+        Some(start) => {
+            let created = temporary_slot(deployment, &mut connection).await?;
+            let reader = deployment.replication().await?;
+            let feed = deployment
+                .read_log(reader, &slot_name, &publication, start.into(), &outboxes, fingerprint.clone())
+                .await?;
+            streamed = Streamed::read(feed, created.consistent_point, &to_copy).await?;
+            (start, Some(created.snapshot))
+        }
         None => {
             let created = create_slot(deployment, &mut connection, &slot_name).await?;
             (created.consistent_point, Some(created.snapshot))
@@ -105,7 +114,9 @@ pub(crate) async fn first_start(
     let mut writer = deployment.duplicate().await?;
     let transaction = writer.sql.transaction().await?;
     let rows = match snapshot {
-        Some(snapshot) => stage_pending(deployment, &transaction, &snapshot, &to_copy, &publication).await?,
+        Some(snapshot) => {
+            stage_pending(deployment, &transaction, &snapshot, &to_copy, &publication, streamed).await?
+        }
         None => 0,
     };
     restart_at(&transaction, &deployment.name, connection.system(), start, &fingerprint, sample).await?;
@@ -144,8 +155,8 @@ async fn register(
         (planned_slot(deployment).to_owned(), planned_publication(deployment).to_owned());
     let adopted = publication::exists(&deployment.sql, &publication).await?;
     let transaction = deployment.sql.transaction().await?;
-    let insert = "INSERT INTO outboxd.pipeline AS p (name, id, slot, slot_adopted, publication, publication_adopted)
-        VALUES ($1, $2, $3, $4, $5, $6) ON CONFLICT (name) DO UPDATE SET slot = $3, slot_adopted = $4, publication = $5,
+    let insert = "INSERT INTO outboxd.pipeline AS p (name, id, slot, slot_adopted, publication, publication_adopted, table_starts)
+        VALUES ($1, $2, $3, $4, $5, $6, '[]') ON CONFLICT (name) DO UPDATE SET slot = $3, slot_adopted = $4, publication = $5,
             publication_adopted = $6 AND (p.publication_adopted OR p.publication <> $5)";
     transaction
         .execute(insert, &[&deployment.name, &id, &slot, &slot_adopted, &publication, &adopted])
@@ -183,12 +194,15 @@ async fn stage_pending(
     snapshot: &str,
     outboxes: &[&Outbox],
     publication: &str,
+    mut streamed: Streamed,
 ) -> Result<u64> {
     transaction.batch_execute("SET LOCAL synchronous_commit = on").await?;
     let reader = open_snapshot(deployment, snapshot).await?;
     let mut stage = Stage::begin(transaction, &deployment.name).await?;
     for outbox in outboxes {
-        stage.copy(&reader, outbox, &pending_condition(&reader, outbox, publication).await?).await?;
+        stage
+            .copy(&reader, outbox, &pending_condition(&reader, outbox, publication).await?, &mut streamed)
+            .await?;
     }
     stage.finish().await
 }

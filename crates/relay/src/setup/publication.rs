@@ -7,7 +7,8 @@ use tokio_postgres::Client;
 use tokio_postgres::types::Json;
 
 use crate::guard::Fingerprint;
-use crate::{Deployment, Error, Outboxes, Result};
+use crate::outbox::Definition;
+use crate::{Deployment, Error, Outbox, Outboxes, Result};
 
 /// Inserts only, so that the application's updates and deletes need no replica identity.
 pub fn definition(name: &str, tables: &[&str]) -> String {
@@ -18,13 +19,45 @@ pub fn definition(name: &str, tables: &[&str]) -> String {
     )
 }
 
+/// The statements that create the relay's own publication. Generated columns are asked for only where a
+/// mapping uses one, since they would add to every row of every table.
+fn statements(name: &str, tables: &[&str], outboxes: &Outboxes) -> String {
+    let uses_generated =
+        |outbox: &Outbox| outbox.definition().is_some_and(|it| it.generated_in_use().next().is_some());
+    match outboxes.iter().any(uses_generated) {
+        true => format!("{}; {}", definition(name, tables), publish_generated(name)),
+        false => definition(name, tables),
+    }
+}
+
+fn publish_generated(name: &str) -> String {
+    format!("ALTER PUBLICATION {} SET (publish_generated_columns = stored)", quote_ident(name))
+}
+
+/// The fault, if the mapping uses a generated column that the publication does not send.
+pub(crate) async fn lacks_generated(sql: &Sql, name: &str, outbox: &Definition) -> Result<Option<String>> {
+    let query = "SELECT FROM pg_publication p JOIN pg_attribute ON attrelid = $2 AND attname = $3
+        LEFT JOIN pg_publication_rel ON prpubid = p.oid AND prrelid = attrelid
+        WHERE pubname = $1 AND coalesce(attnum = ANY (prattrs), pubgencols = 's')";
+    for column in outbox.generated_in_use() {
+        if sql.query_cached(query, &[&name, &outbox.table.oid, &column]).await?.is_empty() {
+            return Ok(Some(format!(
+                "the mapping of {} uses the generated column {column:?}, which publication {name} does not send ({})",
+                outbox.table.name,
+                publish_generated(name)
+            )));
+        }
+    }
+    Ok(None)
+}
+
 pub async fn exists(sql: &Client, name: &str) -> Result<bool> {
     Ok(sql.query_opt("SELECT FROM pg_publication WHERE pubname = $1", &[&name]).await?.is_some())
 }
 
 pub async fn create(sql: &Client, name: &str, outboxes: &Outboxes) -> Result<()> {
     let tables: Vec<_> = outboxes.tables().map(|(_, table)| table.name.as_str()).collect();
-    let statement = definition(name, &tables);
+    let statement = statements(name, &tables, outboxes);
     sql.batch_execute(&statement).await.map_err(|error| {
         Error::from(error)
             .context(format!("cannot create the publication (the table's owner can: {statement})"))
@@ -60,15 +93,19 @@ pub async fn ensure_complete(deployment: &Deployment, name: &str) -> Result<Fing
     if let Some(fault) = fault {
         return Err(Error::Config(fault));
     }
-    for (outbox, table) in Outboxes::resolve(sql, &deployment.config).await?.tables() {
+    for outbox in Outboxes::resolve(sql, &deployment.config).await?.iter().filter_map(Outbox::definition) {
+        let table = &outbox.table;
         let Entry { filter, columns } = Entry::find(sql, name, table.oid).await?.unwrap_or_default();
         let mut sent = table.router_columns();
         sent.retain(|column| columns.as_ref().is_none_or(|listed| listed.contains(&column.name)));
-        if let Err(error) = outbox.config.mapping.compile(&sent) {
+        if let Err(error) = outbox.compile(&sent) {
             return Err(Error::Config(format!(
                 "publication {name} sends only some columns of {}: {error}; list the table in it without columns",
                 table.name
             )));
+        }
+        if let Some(fault) = lacks_generated(sql, name, &outbox).await? {
+            return Err(Error::Config(fault));
         }
         fingerprint.tables.entry(table.name.clone()).and_modify(|watched| watched.filter = filter);
     }
@@ -103,15 +140,20 @@ pub(crate) async fn mend(sql: &Sql, name: &str, outboxes: &Outboxes, known: &Fin
         AND NOT (pubupdate OR pubdelete OR pubtruncate)";
     let mut is_intact = sql.query_opt(options, &[&name]).await?.is_some();
     let mut tables = Vec::new();
-    for (_, table) in outboxes.tables() {
+    for outbox in outboxes.iter().filter_map(Outbox::definition) {
+        let table = &outbox.table;
+        is_intact &= lacks_generated(sql, name, &outbox).await?.is_none();
         let filter = known.tables.get(&table.name).and_then(|watched| watched.filter.clone());
         tables.push(filter.as_ref().map_or(table.name.clone(), |it| format!("{} WHERE ({it})", table.name)));
         is_intact &= Entry::find(sql, name, table.oid).await? == Some(Entry { filter, columns: None });
     }
     if !is_intact {
         let tables: Vec<_> = tables.iter().map(String::as_str).collect();
-        let statements =
-            format!("DROP PUBLICATION IF EXISTS {}; {}", quote_ident(name), definition(name, &tables));
+        let statements = format!(
+            "DROP PUBLICATION IF EXISTS {}; {}",
+            quote_ident(name),
+            statements(name, &tables, outboxes)
+        );
         sql.batch_execute(&statements).await.map_err(|error| {
             Error::from(error)
                 .context(format!("cannot mend the publication (the table's owner can: {statements})"))

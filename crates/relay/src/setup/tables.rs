@@ -10,6 +10,7 @@ use tokio_postgres::Client;
 use tokio_postgres::types::Json;
 
 use super::{checks, may_have_pending, publication, stage_pending, temporary_slot};
+use crate::backfill::Streamed;
 use crate::catalog::Table;
 use crate::guard::Fingerprint;
 use crate::{Deployment, Error, Outbox, Outboxes, Result, ids, printable};
@@ -87,18 +88,18 @@ pub(crate) async fn reconcile(deployment: &Deployment, state: &State, outboxes: 
         }
     }
 
-    // Rows that commit between the change of publication and this snapshot are sent twice.
     added.retain(|(outbox, _)| may_have_pending(outbox));
-    let mut connection = deployment.replication().await?;
-    let snapshot = if added.is_empty() {
-        None
-    } else {
-        Some(temporary_slot(deployment, &mut connection).await?.snapshot)
-    };
     let transaction = writer.sql.transaction().await?;
-    if let Some(snapshot) = snapshot {
-        let added: Vec<_> = added.iter().map(|(outbox, _)| *outbox).collect();
-        stage_pending(deployment, &transaction, &snapshot, &added, publication).await?;
+    if !added.is_empty() {
+        let (added, from): (Vec<_>, _) =
+            (added.iter().map(|(outbox, _)| *outbox).collect(), state.progress.position);
+        let (mut connection, reader) = (deployment.replication().await?, deployment.replication().await?);
+        let created = temporary_slot(deployment, &mut connection).await?;
+        let feed = deployment
+            .read_log(reader, &state.slot, publication, from, outboxes, fingerprint.clone())
+            .await?;
+        let streamed = Streamed::read(feed, created.consistent_point, &added).await?;
+        stage_pending(deployment, &transaction, &created.snapshot, &added, publication, streamed).await?;
     }
     known.store_names(transaction.client(), &deployment.name).await?;
     // An outbox that has left the set needs no leave any more, and is protected again if it comes back.

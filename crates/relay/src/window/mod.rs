@@ -19,6 +19,7 @@ use outboxd_checkpoint::history::{self, Checkpoint};
 use outboxd_checkpoint::{State, read_lsn};
 use outboxd_decoder::Lsn;
 pub(crate) use recovered::Recovered;
+pub(crate) use rows::written_since;
 pub use rows::{ALL_ROWS, LogPoint, committed_after};
 use serde::Serialize;
 use tokio_postgres::Client;

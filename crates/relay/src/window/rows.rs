@@ -57,7 +57,7 @@ fn oldest_xid(checkpoints: &[Checkpoint], system: &System, point: LogPoint<'_>) 
 
 /// A row keeps only the low 32 bits of its id. It passes if they fall among the ids handed out from
 /// `xid` up to the query's own snapshot, which after 2^32 transactions is every row.
-fn written_since(xid: i64) -> String {
+pub(crate) fn written_since(xid: i64) -> String {
     let handed_out = format!("(SELECT pg_snapshot_xmax(pg_current_snapshot())::text::bigint - {xid})");
     format!("(((xmin::text::bigint - {xid}) & 4294967295) <= {handed_out} OR {handed_out} < 0 OR xmin = '2')")
 }

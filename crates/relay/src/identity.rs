@@ -7,10 +7,10 @@ use xxhash_rust::xxh3::Xxh3Default;
 
 use crate::{Outbox, Shape};
 
-pub(super) type Identity = [u8; 16];
+pub(crate) type Identity = [u8; 16];
 
 /// Goes by the record, because rows are marked and keys can be used again. `None` if the row gives no event.
-pub(super) fn of_event(shape: &Shape, row: &[Option<&[u8]>], scratch: &mut Scratch) -> Option<Identity> {
+pub(crate) fn of_event(shape: &Shape, row: &[Option<&[u8]>], scratch: &mut Scratch) -> Option<Identity> {
     match shape.router.route(row, scratch) {
         Ok(record) => record.map(|it| digest((&shape.outbox, it.id, it.topic, it.key, it.value))),
         Err(Unroutable { id, topic, key, .. }) => Some(digest((&shape.outbox, id, topic, key))),
@@ -18,7 +18,7 @@ pub(super) fn of_event(shape: &Shape, row: &[Option<&[u8]>], scratch: &mut Scrat
 }
 
 /// For a row that does not fit the mapping. `None` if the table has no key, or the row lacks it.
-pub(super) fn of_key(outbox: &Outbox, shape: &Shape, row: &[Option<&[u8]>]) -> Option<Identity> {
+pub(crate) fn of_key(outbox: &Outbox, shape: &Shape, row: &[Option<&[u8]>]) -> Option<Identity> {
     let key = &outbox.table.as_ref().filter(|table| !table.key.is_empty())?.key;
     let value = |name: &String| *row.get(shape.columns.iter().position(|column| column.name == *name)?)?;
     Some(digest((&outbox.name, key.iter().map(value).collect::<Option<Vec<_>>>()?)))

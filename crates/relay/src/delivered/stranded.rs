@@ -1,0 +1,163 @@
+//! Raises the alarm over rows that are pending, and that nothing will ever send.
+//!
+//! The relay sends a row when it is inserted, or at the first start. One that becomes pending in any other
+//! way stays in the table: it was set back by an update, or `pending` or `filter` has changed.
+
+use std::time::{Duration, Instant};
+
+use futures_util::future::join_all;
+use outboxd_checkpoint::history;
+use outboxd_config::{self as config, AfterPublish};
+use outboxd_decoder::System;
+use outboxd_router::printable;
+use tokio::time::sleep;
+use tokio_postgres::Client;
+use tokio_postgres::types::Type;
+
+use super::start::Start;
+use super::{IN_BACKGROUND, ON_PAGES, Settled, marking_clears_pending, of_table, page, row_key};
+use crate::alarms::{Alarms, Cause};
+use crate::setup::{self, clock};
+use crate::window::{self, LogPoint};
+use crate::{Deployment, Outbox, Result};
+
+/// The pause between looks doubles from the first to the usual one.
+const FIRST_PAUSE: Duration = Duration::from_secs(1);
+const USUAL_PAUSE: Duration = Duration::from_secs(60);
+/// A table with no index for `pending` is read whole, so the pause is at least so many times the reading.
+const REST: u32 = 200;
+/// No statement should hold the table's lock for much longer than this, or it would delay a migration.
+const STATEMENT_TIME: Duration = Duration::from_millis(50);
+const FIRST_PAGES: i64 = 128;
+
+const HOW_TO_SEND: &str = "To send the rows that Kafka lacks, run `outboxd verify --from-table --repair` with a condition for them in --where";
+
+enum Finding {
+    Nothing,
+    /// Nothing, and that cannot change while this configuration runs.
+    NothingEver,
+    Unknown,
+    Stranded(String),
+}
+
+/// Watches each outbox that has a `pending`, until dropped.
+pub(crate) async fn run(deployment: &Deployment, system: &System, alarms: &Alarms) {
+    let outboxes = deployment.config.outboxes.iter();
+    let watched = outboxes.filter(|outbox| outbox.pending.is_some() && !outbox.has_nothing_pending());
+    join_all(watched.map(|outbox| watch(deployment, system, outbox, alarms))).await;
+}
+
+async fn watch(deployment: &Deployment, system: &System, outbox: &config::Outbox, alarms: &Alarms) {
+    let config::Source::Table(subject) = &outbox.source else { return };
+    let (mut pause, mut was_found) = (FIRST_PAUSE, false);
+    loop {
+        let mut reading = Duration::ZERO;
+        match look(deployment, system, outbox, &mut reading).await {
+            // A parked event that is sent during a look can seem stranded, but not during two.
+            Ok(Finding::Stranded(_)) if !was_found => (pause, was_found) = (FIRST_PAUSE, true),
+            Ok(Finding::Stranded(message)) => alarms.set(Cause::Stranded, subject, Some(message)),
+            Ok(Finding::Nothing) => {
+                alarms.set(Cause::Stranded, subject, None);
+                was_found = false;
+            }
+            Ok(Finding::NothingEver) => return alarms.set(Cause::Stranded, subject, None),
+            Ok(Finding::Unknown) => {}
+            Err(error) => tracing::warn!(%error, "cannot look for stranded rows, will retry"),
+        }
+        sleep(pause.max(reading * REST)).await;
+        pause = USUAL_PAUSE.min(pause * 2);
+    }
+}
+
+/// Adds the time for which it reads the table to `reading`.
+async fn look(
+    deployment: &Deployment,
+    system: &System,
+    config: &config::Outbox,
+    reading: &mut Duration,
+) -> Result<Finding> {
+    let deployment = deployment.duplicate().await?;
+    let sql = &deployment.sql;
+    sql.batch_execute(IN_BACKGROUND).await?;
+    let Some(settled) = Settled::find(&deployment, system, config).await? else {
+        return Ok(Finding::Unknown);
+    };
+    let Settled { outbox, table, state, .. } = &settled;
+    if let Some(culprit) = clock::find(sql, outbox).await? {
+        let fault = clock::explain(outbox, &culprit);
+        return Ok(Finding::Stranded(format!("{fault}. Until then nothing is pruned. {HOW_TO_SEND}")));
+    }
+
+    let (ours, is_marked) = (of_table(&deployment.name, table), marking_clears_pending(outbox));
+    let (suspect, sent) = if is_marked {
+        if sql
+            .query_one_scalar(&format!("SELECT EXISTS (SELECT FROM outboxd.unmarked WHERE {ours})"), &[])
+            .await?
+        {
+            return Ok(Finding::Unknown);
+        }
+        (format!("{} NOT IN (SELECT row_key FROM outboxd.dropped WHERE {ours})", row_key(table)), 0)
+    } else {
+        // Sent rows stay pending here. But if more predate the first start than it sent, some were not sent.
+        let is_unchanged =
+            Start::load(&deployment, table).await?.is_some_and(|it| it.had_same_pending(outbox));
+        let first = history::list(sql, &deployment.name).await?.pop();
+        let Some(first) = first.filter(|_| !is_unchanged && !state.slot_adopted) else {
+            return Ok(Finding::NothingEver);
+        };
+        let point = LogPoint { system_id: &first.system_id, timeline: first.timeline, lsn: first.sample.lsn };
+        let later = window::committed_after(&deployment, system, point).await?;
+        (format!("NOT {later}"), state.backfill_total as i64)
+    };
+    Ok(match has_more_than(sql, &settled, &suspect, sent, reading).await? {
+        true => Finding::Stranded(describe(outbox, is_marked)),
+        false if is_marked => Finding::Nothing,
+        false => Finding::NothingEver,
+    })
+}
+
+/// Whether over `limit` settled rows are pending and meet `condition`.
+///
+/// Each statement takes twice the pages of the last while that was quick. So where an index serves
+/// `pending`, a few statements cover a table of any size.
+async fn has_more_than(
+    sql: &Client,
+    settled: &Settled,
+    condition: &str,
+    mut limit: i64,
+    reading: &mut Duration,
+) -> Result<bool> {
+    let query = format!(
+        "SELECT count(*) FROM (SELECT FROM {} WHERE {ON_PAGES} AND {} AND {} LIMIT $3) found",
+        settled.table.name,
+        setup::pending(&settled.outbox),
+        settled.meeting(condition),
+    );
+    let (mut from, mut step) = (0, (FIRST_PAGES / settled.partitions as i64).max(1));
+    while from < settled.pages && limit >= 0 {
+        let (to, started) = (settled.pages.min(from + step), Instant::now());
+        let parameters =
+            [(&page(from) as _, Type::TEXT), (&page(to) as _, Type::TEXT), (&(limit + 1) as _, Type::INT8)];
+        limit -= sql.query_typed_one(&query, &parameters).await?.try_get::<_, i64>(0)?;
+        let took = started.elapsed();
+        *reading += took;
+        (from, step) = (to, if took < STATEMENT_TIME { step * 2 } else { (step / 2).max(1) });
+        sleep(took).await;
+    }
+    Ok(limit < 0)
+}
+
+fn describe(outbox: &Outbox, is_marked: bool) -> String {
+    let (name, pending) = (&outbox.name, outbox.config.pending.as_deref().unwrap_or_default());
+    let afterwards = match &outbox.config.after_publish {
+        AfterPublish::Set(assignments) if is_marked => {
+            format!("mark them with UPDATE {name} SET {assignments} WHERE {pending}")
+        }
+        AfterPublish::Delete => format!("remove them with DELETE FROM {name} WHERE {pending}"),
+        _ => "set pending = \"false\"".to_owned(),
+    };
+    printable(&format!(
+        "{name} has rows that meet `pending` and that the relay will never send, since it sends a row only at its \
+         insert or at the first start. They are not pruned. {HOW_TO_SEND}; then {afterwards}"
+    ))
+}
