@@ -1,5 +1,6 @@
 //! What `scripts/chaos` runs.
 
+mod faults;
 mod plan;
 mod world;
 
@@ -9,14 +10,15 @@ use std::thread;
 use std::time::{Duration, Instant};
 
 use clap::{Parser, ValueEnum, value_parser};
-use outboxd_tests::{Config, PATIENCE, Report, eventually_within};
+use outboxd_tests::{PATIENCE, Report, eventually_within};
 use serde_json::json;
 
 use crate::plan::Fault;
-use crate::world::World;
+use crate::world::{KEYS, World};
 
 /// Runs relays on three Kafka brokers and Postgres under load, breaks them in overlapping waves,
-/// and then checks every event. Set OUTBOXD_KEEP=1 to keep the logs and data of a failed run.
+/// and then checks every event and that every row is marked.
+/// Set OUTBOXD_KEEP=1 to keep the logs and data of a failed run.
 #[derive(Parser)]
 #[command(name = "scripts/chaos")]
 struct Options {
@@ -34,9 +36,6 @@ struct Options {
     only: Vec<Fault>,
     #[arg(long, default_value_t = 3, value_parser = value_parser!(u8).range(2..))]
     relays: u8,
-    /// Also mark rows as published, and check that none stays pending
-    #[arg(long)]
-    mark: bool,
     /// Repeats the faults of an earlier run, though not the servers' timing [default: random]
     #[arg(long)]
     seed: Option<u64>,
@@ -49,6 +48,8 @@ const SECONDS_PER_FAULT: u64 = 2;
 
 struct Outcome {
     report: Report,
+    /// Events that were parked for a while.
+    parked: u64,
     faults: BTreeMap<String, u32>,
     longest_recovery: Duration,
 }
@@ -60,7 +61,7 @@ fn main() -> ExitCode {
     for delivery in &options.delivery {
         eprintln!("{delivery}, --seed {seed}");
         let start = Instant::now();
-        let Ok(Outcome { report, faults, longest_recovery }) =
+        let Ok(Outcome { report, parked, faults, longest_recovery }) =
             std::panic::catch_unwind(|| run(&options, delivery, seed))
         else {
             eprintln!("the {delivery} run with --seed {seed} failed");
@@ -69,6 +70,7 @@ fn main() -> ExitCode {
         let seconds = start.elapsed().as_secs();
         if !options.json {
             println!("{delivery}, seed {seed}: {} faults in {seconds} s\n  {report}", options.faults);
+            println!("  {parked} events were parked for a while");
             println!("  longest wait for the slot to move after a wave: {longest_recovery:.1?}");
             faults.iter().for_each(|(fault, count)| println!("  {count:>4} {fault}"));
         }
@@ -77,6 +79,7 @@ fn main() -> ExitCode {
             "longest_recovery_seconds": longest_recovery.as_secs_f64(),
             "committed": report.committed, "missing": report.missing, "invented": report.invented,
             "reordered": report.reordered + report.scattered, "repeats": report.repeats,
+            "parked": parked,
         }));
     }
     if options.json {
@@ -86,19 +89,12 @@ fn main() -> ExitCode {
 }
 
 fn run(options: &Options, delivery: &str, seed: u64) -> Outcome {
-    let world = World::start(options.relays, |config: Config| {
-        let config = config.set("delivery", delivery);
-        if options.mark {
-            config.outbox(r#"after_publish = { set = "published_at = now()" }"#)
-        } else {
-            config
-        }
-    });
+    let world = World::start(options.relays, delivery);
     let f = &world.fixture;
     let total = u64::from(options.faults);
     let rate = (options.events / (total * SECONDS_PER_FAULT)).max(100);
     // At most about 100 transactions a second, which leaves the cores to the relays and brokers.
-    let load = f.load().messy().topics(&world.topics).keys(1000).rows((rate / 100).max(5));
+    let load = f.load().messy().topics(&world.topic_of_each_key()).keys(KEYS).rows((rate / 100).max(5));
     let writers = load.rate(rate).seed(seed).start();
 
     let kinds = if options.only.is_empty() { Fault::value_variants() } else { &options.only };
@@ -125,11 +121,11 @@ fn run(options: &Options, delivery: &str, seed: u64) -> Outcome {
 
     eprintln!("checking every event");
     world.wait_until_caught_up();
-    if options.mark {
-        f.db.wait_until("NOT EXISTS (SELECT FROM outbox WHERE published_at IS NULL)");
-    }
+    world.deliver_parked();
+    f.db.wait_until("NOT EXISTS (SELECT FROM outbox WHERE published_at IS NULL)");
+    let parked = f.db.value("SELECT parked_through FROM outboxd.pipeline");
     world.stop_relays();
     let report = f.delivered();
     let report = if delivery == "exactly-once" { report.exactly_once() } else { report };
-    Outcome { report, faults, longest_recovery }
+    Outcome { report, parked, faults, longest_recovery }
 }

@@ -23,6 +23,16 @@ pub(crate) enum Fault {
     StallKafkaLink,
     /// Let records through, hold back their acknowledgements, then cut the link
     LoseAcknowledgements,
+    /// Stall one of the leader's connections to Postgres, until the relay has got by without it
+    StallOneConnection,
+    /// Stop the broker that has a partition's only replica, until that partition's events are parked
+    LosePartition,
+    /// Write events that their topic refuses, then raise its limit and retry them
+    RefuseEvents,
+    /// Alter the outbox table, and alter it back
+    Migrate,
+    /// Restart each relay in turn with a configuration that has one more outbox
+    RollConfiguration,
 }
 
 /// Each suffers one fault at a time. So at most one broker is down, which Kafka promises to survive.
@@ -36,20 +46,29 @@ enum Victim {
 }
 
 impl Fault {
-    /// The victim, and a weight that makes slow faults rare.
-    fn traits(self) -> (Victim, usize) {
+    /// The victims, and a weight that makes slow faults rare. A server that a fault needs counts as a victim.
+    fn traits(self) -> (&'static [Victim], usize) {
+        use Victim::*;
         match self {
-            Self::KillRelay => (Victim::Relay, 18),
-            Self::StopRelay | Self::FreezeRelay => (Victim::Relay, 5),
-            Self::ReplaceFrozenRelay => (Victim::Relay, 1),
-            Self::KillBroker => (Victim::Cluster, 4),
-            Self::StopBroker | Self::FreezeBroker => (Victim::Cluster, 2),
-            Self::MoveLeaders => (Victim::Cluster, 10),
-            Self::CrashPostgres => (Victim::Postgres, 5),
-            Self::RestartPostgres => (Victim::Postgres, 3),
-            Self::CutPostgresLink | Self::StallPostgresLink => (Victim::PostgresLink, 10),
-            Self::CutKafkaLink | Self::StallKafkaLink | Self::LoseAcknowledgements => (Victim::KafkaLink, 8),
+            Self::KillRelay => (&[Relay], 18),
+            Self::StopRelay | Self::FreezeRelay => (&[Relay], 5),
+            Self::ReplaceFrozenRelay => (&[Relay], 1),
+            Self::KillBroker => (&[Cluster], 4),
+            Self::StopBroker | Self::FreezeBroker | Self::LosePartition => (&[Cluster], 2),
+            Self::MoveLeaders => (&[Cluster], 10),
+            Self::CrashPostgres => (&[Postgres], 5),
+            Self::RestartPostgres => (&[Postgres], 3),
+            Self::CutPostgresLink | Self::StallPostgresLink => (&[PostgresLink], 10),
+            Self::CutKafkaLink | Self::StallKafkaLink | Self::LoseAcknowledgements => (&[KafkaLink], 8),
+            Self::StallOneConnection => (&[Postgres, PostgresLink], 2),
+            Self::RefuseEvents => (&[Postgres, Cluster], 4),
+            Self::Migrate => (&[Postgres], 10),
+            Self::RollConfiguration => (&[Postgres, Relay], 3),
         }
+    }
+
+    fn shares_victim_with(self, other: Self) -> bool {
+        self.traits().0.iter().any(|victim| other.traits().0.contains(victim))
     }
 
     pub(crate) fn name(self) -> String {
@@ -65,6 +84,8 @@ pub(crate) struct Strike {
     /// For faults that last.
     pub(crate) lasting: Duration,
     pub(crate) broker: i32,
+    /// Picks among a fault's variants.
+    pub(crate) choice: usize,
 }
 
 /// Waves of faults that overlap. Every kind strikes once before any strikes twice.
@@ -80,12 +101,17 @@ pub(crate) fn waves(kinds: &[Fault], count: usize, seed: u64) -> Vec<Vec<Strike>
     while !deck.is_empty() {
         let (size, mut wave) = (random.usize(1..=5), Vec::<Strike>::new());
         deck.retain(|&fault| {
-            let waits =
-                wave.len() == size || wave.iter().any(|other| other.fault.traits().0 == fault.traits().0);
+            let waits = wave.len() == size || wave.iter().any(|other| other.fault.shares_victim_with(fault));
             if !waits {
                 let after = Duration::from_millis(random.u64(..1200));
                 let lasting = Duration::from_millis(random.u64(100..1500));
-                wave.push(Strike { fault, after, lasting, broker: random.i32(1..=3) });
+                wave.push(Strike {
+                    fault,
+                    after,
+                    lasting,
+                    broker: random.i32(1..=3),
+                    choice: random.usize(..1000),
+                });
             }
             waits
         });
@@ -108,7 +134,10 @@ mod tests {
             assert_eq!(strikes.len(), count);
             assert!(kinds.iter().all(|kind| strikes.iter().any(|strike| strike.fault == *kind)));
             for wave in plan {
-                assert!(wave.iter().filter(|strike| strike.fault.traits().0 == Victim::Cluster).count() <= 1);
+                assert!(
+                    wave.iter().filter(|strike| strike.fault.traits().0.contains(&Victim::Cluster)).count()
+                        <= 1
+                );
             }
         }
     }

@@ -1,4 +1,4 @@
-//! The servers and relays, and how each fault strikes and heals.
+//! The servers and relays, and what can be asked of them.
 
 use std::sync::Mutex;
 use std::thread::sleep;
@@ -7,21 +7,30 @@ use outboxd_tests::{
     Config, Fixture, Kafka, PATIENCE, Postgres, Process, Proxy, Session, Signal, eventually_within,
 };
 
-use crate::plan::{Fault, Strike};
+pub(crate) const KEYS: u32 = 1000;
+/// The topics' `max.message.bytes`: usually, and while refused events are retried.
+pub(crate) const SMALL_LIMIT: u32 = 500_000;
+pub(crate) const LARGE_LIMIT: u32 = 1_000_000;
+
+const OUTBOX: &str = r#"headers_from = "headers"
+    pending = "published_at IS NULL"
+    after_publish = { set = "published_at = now()" }"#;
 
 pub(crate) struct World {
-    relays: Vec<Relay>,
-    pub(crate) topics: Vec<String>,
+    pub(crate) relays: Vec<Relay>,
+    pub(crate) replicated_topics: Vec<String>,
+    /// It has one partition on each broker and no other replica, so any broker's fault makes one unavailable.
+    pub(crate) fragile_topic: String,
     pub(crate) fixture: Fixture,
 }
 
 /// Each has links of its own, and a role of its own by which Postgres tells us who leads.
-struct Relay {
+pub(crate) struct Relay {
     process: Mutex<Process>,
-    config: Config,
-    role: String,
-    postgres_link: Proxy,
-    kafka_link: Proxy,
+    pub(crate) config: Mutex<Config>,
+    pub(crate) role: String,
+    pub(crate) postgres_link: Proxy,
+    pub(crate) kafka_link: Proxy,
 }
 
 /// Who holds the slot, and how far it is confirmed.
@@ -32,29 +41,49 @@ pub(crate) struct Lead {
 }
 
 impl World {
-    pub(crate) fn start(relays: u8, configure: impl Fn(Config) -> Config) -> Self {
+    pub(crate) fn start(relays: u8, delivery: &str) -> Self {
         // Little WAL between checkpoints keeps crash recovery short.
         let settings = [("shared_buffers", "512MB"), ("max_wal_size", "128MB"), ("full_page_writes", "off")];
         let postgres =
             settings.iter().fold(Postgres::builder(), |builder, (name, value)| builder.setting(name, value));
         let fixture = Fixture::on(postgres.start(), Kafka::builder().brokers(3).start());
-        let topics = vec![fixture.topic("a"), fixture.topic("b")];
-        fixture.kafka.create_topics(&topics, 6, &[]);
+        let (replicated_topics, fragile_topic) =
+            (vec![fixture.topic("a"), fixture.topic("b")], fixture.topic("c"));
+        fixture.kafka.create_topics(
+            &replicated_topics,
+            6,
+            &[("max.message.bytes", &SMALL_LIMIT.to_string())],
+        );
+        fixture.kafka.create_topic_on(&fragile_topic, &[&[1], &[2], &[3]], &[("min.insync.replicas", "1")]);
 
         let start_relay = |number| {
             let (role, postgres_link, kafka_link) =
                 (format!("relay{number}"), fixture.postgres.proxy(), fixture.kafka.proxy());
             fixture.db.execute(&format!("CREATE ROLE {role} LOGIN SUPERUSER"));
-            let config = configure(fixture.config())
+            let config = fixture
+                .config()
+                .set("delivery", delivery)
+                .outbox(OUTBOX)
                 .set(
                     "postgres.url",
                     format!("postgres://{role}@{}/{}", postgres_link.address(), fixture.name),
                 )
                 .set("kafka.brokers", kafka_link.address());
             let process = if number == 0 { config.start() } else { config.start_standby() };
-            Relay { process: Mutex::new(process), config, role, postgres_link, kafka_link }
+            Relay {
+                process: Mutex::new(process),
+                config: Mutex::new(config),
+                role,
+                postgres_link,
+                kafka_link,
+            }
         };
-        Self { relays: (0..relays).map(start_relay).collect(), topics, fixture }
+        Self { relays: (0..relays).map(start_relay).collect(), replicated_topics, fragile_topic, fixture }
+    }
+
+    /// For the load, which takes these in turn. One key in eleven goes to the fragile topic.
+    pub(crate) fn topic_of_each_key(&self) -> Vec<&String> {
+        self.replicated_topics.iter().cycle().take(10).chain([&self.fragile_topic]).collect()
     }
 
     /// `None` while the slot is free or Postgres is down.
@@ -70,7 +99,7 @@ impl World {
         Some(Lead { relay, confirmed: row.get::<_, i64>(1) as u64 })
     }
 
-    fn wait_for_lead(&self, what: &str, wanted: impl Fn(&Lead) -> bool) -> Lead {
+    pub(crate) fn wait_for_lead(&self, what: &str, wanted: impl Fn(&Lead) -> bool) -> Lead {
         eventually_within(2 * PATIENCE, what, || {
             self.assert_relays_run();
             // Each look costs a connection.
@@ -105,71 +134,37 @@ impl World {
         self.relays.iter().for_each(|relay| drop(relay.process.lock().unwrap().stop()));
     }
 
-    /// Returns once the fault has been undone.
-    pub(crate) fn strike(&self, &Strike { fault, after, lasting, broker }: &Strike, leader: usize) {
-        let Fixture { kafka, postgres, .. } = &self.fixture;
-        let relay = &self.relays[leader];
-        sleep(after);
-        match fault {
-            Fault::KillRelay => relay.restart(Signal::KILL),
-            Fault::StopRelay => relay.restart(Signal::TERM),
-            Fault::FreezeRelay => relay.frozen(|| sleep(lasting)),
-            Fault::ReplaceFrozenRelay => relay.frozen(|| {
-                self.wait_for_lead("a standby to replace the frozen relay", |lead| lead.relay != leader);
-                self.wait_for_progress();
-            }),
-            Fault::KillBroker | Fault::StopBroker => {
-                kafka.wait_until_in_sync();
-                if fault == Fault::KillBroker {
-                    kafka.kill(broker)
-                } else {
-                    kafka.stop(broker)
-                }
-                kafka.start_again(broker);
-            }
-            Fault::FreezeBroker => {
-                kafka.wait_until_in_sync();
-                kafka.freeze(broker);
-                // At times longer than its session, so that it wakes as a deposed leader.
-                sleep(5 * lasting);
-                kafka.thaw(broker);
-            }
-            Fault::MoveLeaders => {
-                kafka.wait_until_in_sync();
-                kafka.move_leaders(&self.topics[broker as usize % self.topics.len()]);
-            }
-            Fault::CrashPostgres => {
-                postgres.crash();
-                postgres.start_again();
-            }
-            Fault::RestartPostgres => postgres.restart(),
-            Fault::CutPostgresLink => disturb(&relay.postgres_link, Proxy::refuse, |_| sleep(lasting / 2)),
-            Fault::StallPostgresLink => disturb(&relay.postgres_link, Proxy::stall, |_| sleep(lasting)),
-            Fault::CutKafkaLink => disturb(&relay.kafka_link, Proxy::refuse, |_| sleep(lasting / 2)),
-            Fault::StallKafkaLink => disturb(&relay.kafka_link, Proxy::stall, |_| sleep(lasting)),
-            Fault::LoseAcknowledgements => disturb(&relay.kafka_link, Proxy::stall_replies, |link| {
-                sleep(lasting);
-                link.cut();
-            }),
+    /// Lets the refused events go, and waits until nothing is parked.
+    pub(crate) fn deliver_parked(&self) {
+        self.set_size_limit(LARGE_LIMIT);
+        eventually_within(5 * PATIENCE, "the parked events to be sent", || {
+            self.retry_parked();
+            self.fixture.db.count("outboxd.parked") == 0
+        });
+    }
+
+    pub(crate) fn set_size_limit(&self, bytes: u32) {
+        for topic in &self.replicated_topics {
+            self.fixture.kafka.alter_topic(topic, &[("max.message.bytes", &bytes.to_string())]);
         }
     }
-}
 
-fn disturb(link: &Proxy, fault: fn(&Proxy), meanwhile: impl FnOnce(&Proxy)) {
-    fault(link);
-    meanwhile(link);
-    link.resume();
+    /// The command fails if another fault keeps the leader from answering. Its request stands all the same.
+    pub(crate) fn retry_parked(&self) {
+        let config = self.relays[0].config.lock().unwrap().clone();
+        config.set("postgres.url", self.fixture.db.url()).run(&["parked", "retry", "--all"]);
+    }
 }
 
 impl Relay {
-    fn restart(&self, signal: Signal) {
+    pub(crate) fn restart(&self, signal: Signal) {
         let mut process = self.process.lock().unwrap();
         process.signal(signal);
         process.wait();
-        *process = self.config.spawn(&["run"]);
+        *process = self.config.lock().unwrap().spawn(&["run"]);
     }
 
-    fn frozen(&self, meanwhile: impl FnOnce()) {
+    pub(crate) fn frozen(&self, meanwhile: impl FnOnce()) {
         let mut process = self.process.lock().unwrap();
         process.freeze();
         meanwhile();
