@@ -93,3 +93,17 @@ tests:
             exp_annotations:
               summary: Pipeline p has no replay window
               runbook_url: docs/runbook.md#the-replay-window-is-gone
+
+  - name: an alarm counts only if it lasts
+    interval: 1m
+    input_series:
+      - { series: 'outboxd_alarms{pipeline="p", cause="marking"}', values: 0x5 1x20 }
+      - { series: 'outboxd_alarms{pipeline="p", cause="waiting"}', values: 0x13 1 1 0x10 }
+    alert_rule_test:
+      - alertname: OutboxdAlarm
+        eval_time: 15m
+        exp_alerts:
+          - exp_labels: { pipeline: p, cause: marking, severity: warning }
+            exp_annotations:
+              summary: Pipeline p has the alarm marking
+              runbook_url: docs/runbook.md#alarms

@@ -25,6 +25,14 @@ groups:
           summary: The relay on {{ $labels.instance }} is stuck
           runbook_url: docs/runbook.md#the-relay-is-stuck
 
+      - alert: OutboxdAlarm
+        expr: max by (job, pipeline, cause) (outboxd_alarms) > 0
+        for: 5m
+        labels: { severity: warning }
+        annotations:
+          summary: Pipeline {{ $labels.pipeline }} has the alarm {{ $labels.cause }}
+          runbook_url: docs/runbook.md#alarms
+
       - alert: OutboxdEventsLate
         expr: max by (job, pipeline) (outboxd_oldest_unsent_age_seconds) > 60
         for: 2m
