@@ -1,6 +1,7 @@
 //! In any server encoding, text reaches Kafka as UTF-8, and a byte that has no such form stops one event.
 
-use outboxd_connect::Encoding;
+use outboxd_connect::server_encoding;
+use outboxd_decoder::Encoding;
 use outboxd_tests::{Config, Fixture, block_on, eventually};
 
 use crate::marking::MARK;
@@ -57,7 +58,7 @@ fn text_is_converted_as_postgres_converts_it_whatever_the_width_of_its_character
         let f = in_encoding(name);
         let stored =
             f.db.value::<String>(&format!("SELECT {}", Encoding::select(&format!("'<{text}>'::text"))));
-        let encoding = block_on(Encoding::of(&f.db.session().client)).unwrap().unwrap();
+        let encoding = block_on(server_encoding(&f.db.session().client)).unwrap().unwrap();
         assert_eq!(
             String::from_utf8(encoding.selected(&stored).unwrap()).unwrap(),
             format!("<{text}>"),

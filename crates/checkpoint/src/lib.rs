@@ -1,19 +1,28 @@
-//! Which position is safe, and where it is kept.
+//! The store: all SQL on schema `outboxd`.
 //!
-//! ```text
-//! events --> Ledger --longest acknowledged prefix--> Lease::store --committed--> confirm to the slot
-//! ```
-//!
-//! [`Ledger`] and [`Cadence`] are pure. The rest reads and writes schema `outboxd`.
+//! Anyone can read through a [`Store`], and the commands leave their requests through one. What a leader writes
+//! exists only as a method of [`Lease`] or [`Leased`], and each such statement checks the leader's term. So a
+//! leader that has been replaced changes nothing.
 
-mod cadence;
-pub mod history;
-mod ledger;
+pub mod admin;
+mod backfill;
+mod copy;
+mod history;
+mod holds;
+mod lease;
+mod marks;
 pub mod migrations;
-mod position;
-mod state;
+mod parked;
+mod setup;
+mod store;
+mod topics;
+mod write;
 
-pub use cadence::Cadence;
-pub use ledger::Ledger;
-pub use position::{EventPosition, InvalidPosition, Position, Progress};
-pub use state::{Lease, State, read_lsn, read_position};
+pub use backfill::{Backfill, Stage};
+pub use history::{Checkpoint, Sample};
+pub use holds::{Claim, Hold, Start};
+pub use lease::{Lease, Leased};
+pub use marks::{MarkKind, PendingMark};
+pub use parked::{StoredRow, Withheld};
+pub use setup::Recovered;
+pub use store::Store;

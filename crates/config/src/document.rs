@@ -2,14 +2,15 @@
 //!
 //! Serde is not used because its errors quote values, and because header and member order matters.
 
-use std::{fmt::Display, path::Path, str::FromStr, time::Duration};
+use std::fmt::Display;
+use std::path::Path;
+use std::str::FromStr;
+use std::time::Duration;
 
 use toml::de::{DeTable, DeValue};
 
-use crate::{
-    Error,
-    keys::{self, Keys},
-};
+use crate::Error;
+use crate::keys::{self, Keys};
 
 pub(crate) struct Document<'d> {
     pub(crate) text: &'d str,

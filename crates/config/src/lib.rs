@@ -9,12 +9,10 @@ mod outbox;
 mod sections;
 mod units;
 
-use std::{
-    collections::BTreeMap,
-    net::SocketAddr,
-    path::{Path, PathBuf},
-    time::Duration,
-};
+use std::collections::BTreeMap;
+use std::net::SocketAddr;
+use std::path::{Path, PathBuf};
+use std::time::Duration;
 
 pub use keys::SECTIONS;
 use outboxd_connect::{Database, Secret};

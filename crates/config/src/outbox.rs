@@ -5,11 +5,8 @@ use std::collections::BTreeMap;
 use outboxd_router::{Accepted, Content, HeadersFrom, Id, Mapping, Partitioner, Rewrite, Template};
 use toml::de::DeValue;
 
-use crate::{
-    AfterPublish, Error, Outbox, Prune, Source,
-    document::{Entry, Section},
-    keys,
-};
+use crate::document::{Entry, Section};
+use crate::{AfterPublish, Error, Outbox, Prune, Source, keys};
 
 const TABLE_ONLY: [&str; 4] = ["pending", "order_by", "after_publish", "prune"];
 

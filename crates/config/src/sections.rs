@@ -1,18 +1,13 @@
 //! Every section of the file but `[[outbox]]`.
 
-use std::{
-    collections::BTreeMap,
-    net::{Ipv4Addr, SocketAddr},
-};
+use std::collections::BTreeMap;
+use std::net::{Ipv4Addr, SocketAddr};
 
 use outboxd_connect::{Database, Secret};
 use secrecy::SecretString;
 
-use crate::{
-    Config, Delivery, Error, Http, Kafka, Parking, Postgres, Replay,
-    document::{Entry, Section},
-    keys, outbox,
-};
+use crate::document::{Entry, Section};
+use crate::{Config, Delivery, Error, Http, Kafka, Parking, Postgres, Replay, keys, outbox};
 
 /// Leaves room for suffixes within Postgres's limit on a slot's name.
 const MAX_NAME: usize = 50;

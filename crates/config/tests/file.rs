@@ -1,6 +1,7 @@
 //! Loading the file, and what its errors say.
 
-use std::{path::Path, time::Duration};
+use std::path::Path;
+use std::time::Duration;
 
 use outboxd_config::{Config, Delivery, Error, SECTIONS, parse_duration};
 use outboxd_connect::Secret;

@@ -2,12 +2,12 @@
 //!
 //! Each message is complete, so these errors report no `source`.
 
-use std::error::Error as _;
 use std::io;
 use std::path::PathBuf;
 use std::time::Duration;
 
 use fallible_iterator::FallibleIterator;
+use outboxd_base::postgres::with_hint;
 use postgres_protocol::message::backend::ErrorFields;
 
 /// Why no connection was made.
@@ -142,24 +142,12 @@ impl ServerError {
     }
 }
 
-/// The server's message and hint, or the cause on this side. Never the detail, which can quote rows.
-pub fn describe(error: &tokio_postgres::Error) -> String {
-    match (error.as_db_error(), error.source()) {
-        (Some(error), _) => with_hint(error.message(), error.hint()),
-        (None, Some(cause)) => format!("{error}: {cause}"),
-        (None, None) => error.to_string(),
-    }
-}
-
-/// One line that is safe to print on a terminal.
-fn with_hint(message: &str, hint: Option<&str>) -> String {
-    let text = hint.map_or_else(|| message.to_owned(), |hint| format!("{message} (hint: {hint})"));
-    text.chars().fold(String::new(), |mut line, c| {
-        if c.is_control() {
-            line.extend(c.escape_default())
+impl From<Error> for outboxd_base::Error {
+    fn from(error: Error) -> Self {
+        if error.is_transient() {
+            Self::Transient(error.to_string())
         } else {
-            line.push(c)
+            Self::Config(error.to_string())
         }
-        line
-    })
+    }
 }

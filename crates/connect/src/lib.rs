@@ -24,12 +24,15 @@ mod sql;
 mod tls;
 
 pub use database::{Database, Wire};
-pub use encoding::Encoding;
-pub use error::{Error, Failure, ServerError, describe};
-pub use liveness::{Activity, Backend, Link};
+pub use encoding::server_encoding;
+pub use error::{Error, Failure, ServerError};
+pub use liveness::{Backend, Link};
+pub use outboxd_base::postgres::describe;
+use outboxd_decoder::Lsn;
 pub use secret::Secret;
 pub use socket::Socket;
 pub use sql::Sql;
+use tokio_postgres::types::PgLsn;
 
 /// Quotes a name for use in SQL.
 pub fn quote_ident(name: &str) -> String {
@@ -42,4 +45,9 @@ pub fn quote_ident(name: &str) -> String {
 /// which every connection made by this crate turns on.
 pub fn quote_literal(text: &str) -> String {
     format!("'{}'", text.replace('\'', "''"))
+}
+
+/// Reads a `pg_lsn` column.
+pub fn read_lsn(row: &tokio_postgres::Row, column: &str) -> Result<Option<Lsn>, tokio_postgres::Error> {
+    Ok(row.try_get::<_, Option<PgLsn>>(column)?.map(|lsn| Lsn(lsn.into())))
 }

@@ -7,6 +7,7 @@
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
 
+use outboxd_base::Activity;
 use tokio::time::{Instant, sleep, timeout};
 use tokio_postgres::types::Type;
 
@@ -18,20 +19,6 @@ const SILENCE: Duration = Duration::from_secs(4);
 const LOOK_TIMEOUT: Duration = Duration::from_secs(10);
 /// A backend that has just answered is idle too, so its answer gets this long to arrive.
 const IN_TRANSIT: Duration = Duration::from_secs(2);
-
-/// What a backend is doing, as seen from another connection.
-#[derive(Debug, Clone, PartialEq, Eq)]
-pub enum Activity {
-    Working,
-    /// It waits for a lock that these processes hold.
-    Blocked(Vec<i32>),
-    /// Its commit waits for a synchronous standby.
-    Replicating,
-    /// It waits for its client, it has gone, or the server cannot be reached.
-    Idle,
-    /// The server is up, and would not let us look.
-    Unknown,
-}
 
 /// One server process.
 #[derive(Debug, Clone)]

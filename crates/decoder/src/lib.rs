@@ -1,32 +1,26 @@
-//! A Postgres logical replication client for pgoutput, protocol version 1.
+//! Parses pgoutput, protocol version 1. It owns no socket and copies no row.
 //!
 //! ```text
-//! Connection --start--> Stream --frames--> wire --> pgoutput --> Sequencer --> Change
-//!                         ^
-//!            Feedback ----+ status on a timer
+//! bytes --> wire --> Transcoder --> pgoutput --> Sequencer --> Change
 //! ```
-//!
-//! [`wire`], [`pgoutput`], [`tuple`] and [`Sequencer`] own no socket and copy no row.
 
-mod connection;
 mod cursor;
-mod error;
-mod feedback;
-mod frames;
+mod encoding;
 mod lsn;
-mod pacing;
 pub mod pgoutput;
 mod sequencer;
-mod stream;
 mod timeline;
 mod transcoder;
 pub mod tuple;
 pub mod wire;
 
-pub use connection::{Connection, CreatedSlot, SlotKind, System};
-pub use error::{Error, Malformed};
-pub use feedback::Feedback;
+pub use encoding::Encoding;
 pub use lsn::{InvalidLsn, Lsn};
 pub use sequencer::{Change, Origin, Sequencer};
-pub use stream::Stream;
-pub use timeline::History;
+pub use timeline::{History, System};
+pub use transcoder::Transcoder;
+
+/// Bytes that do not follow the protocol. Names the message and field.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, thiserror::Error)]
+#[error("malformed replication data: {0}")]
+pub struct Malformed(pub &'static str);

@@ -1,5 +1,26 @@
 use crate::{Lsn, Malformed};
 
+/// What identifies a server's log.
+#[derive(Debug, Clone)]
+pub struct System {
+    pub id: String,
+    pub history: History,
+    /// The end of the log at the time of connecting.
+    pub flushed: Lsn,
+}
+
+impl System {
+    /// Up to where the log of this cluster and timeline is also this server's. `None` if no part of it is.
+    pub fn shares_until(&self, system_id: &str, timeline: u32) -> Option<Lsn> {
+        self.history.shared_until(timeline).filter(|_| system_id == self.id)
+    }
+
+    /// Whether the log of this cluster and timeline, up to `lsn`, is also this server's.
+    pub fn holds(&self, system_id: &str, timeline: u32, lsn: Lsn) -> bool {
+        self.shares_until(system_id, timeline).is_some_and(|until| lsn <= until)
+    }
+}
+
 /// A server's timeline and those it descends from. A promotion starts a new timeline, which reuses
 /// the LSNs after the switch point for different transactions.
 #[derive(Debug, Clone, PartialEq, Eq)]

@@ -1,27 +1,26 @@
 //! Rewrites the messages of a database that is not UTF8 as a UTF8 database would have sent them.
 
 use bytes::BufMut;
-use outboxd_connect::Encoding;
 
 use crate::cursor::Cursor;
-use crate::{Malformed, tuple};
+use crate::{Encoding, Malformed, tuple};
 
 /// Above Kafka's default record size, so that ordinary rows need no new buffer.
 const RETAINED: usize = 2 << 20;
 
-pub(crate) struct Transcoder {
+pub struct Transcoder {
     encoding: Encoding,
     out: Vec<u8>,
 }
 
 impl Transcoder {
-    pub(crate) fn new(encoding: Encoding) -> Self {
+    pub fn new(encoding: Encoding) -> Self {
         Self { encoding, out: Vec::new() }
     }
 
     /// A value that cannot be converted is marked, as [`Encoding::value`] does. The content of a logical
     /// message stays as it is, since only its outbox knows whether it is text.
-    pub(crate) fn convert<'a>(&'a mut self, message: &'a [u8]) -> Result<&'a [u8], Malformed> {
+    pub fn convert<'a>(&'a mut self, message: &'a [u8]) -> Result<&'a [u8], Malformed> {
         self.out.clear();
         self.out.shrink_to(RETAINED);
         let mut cursor = Cursor(message);

@@ -39,15 +39,15 @@ impl<'a> ServerMessage<'a> {
 }
 
 /// A standby status update. Only `flushed` moves the slot, and zero leaves it alone.
-pub(crate) struct StatusUpdate {
-    pub(crate) received: Lsn,
-    pub(crate) flushed: Lsn,
-    pub(crate) reply_requested: bool,
+pub struct StatusUpdate {
+    pub received: Lsn,
+    pub flushed: Lsn,
+    pub reply_requested: bool,
 }
 
 impl StatusUpdate {
     /// The whole CopyData frame.
-    pub(crate) fn frame(&self) -> Vec<u8> {
+    pub fn frame(&self) -> Vec<u8> {
         let mut frame = vec![b'd', 0, 0, 0, 38, b'r'];
         frame.put_u64(self.received.0);
         frame.put_u64(self.flushed.0);

@@ -1,6 +1,7 @@
 //! What only the user can say, and how `init` asks for it.
 
-use std::{collections::BTreeMap, fmt};
+use std::collections::BTreeMap;
+use std::fmt;
 
 use outboxd_router::printable;
 

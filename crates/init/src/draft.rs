@@ -1,6 +1,7 @@
 //! A configuration file in the making, with the reason for each line.
 
-use std::{collections::BTreeSet, fmt};
+use std::collections::BTreeSet;
+use std::fmt;
 
 use outboxd_router::printable;
 

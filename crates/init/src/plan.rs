@@ -1,10 +1,8 @@
 //! Works out what `init` is to write, changing nothing.
 
-use std::{
-    env,
-    path::{Path, PathBuf},
-    sync::LazyLock,
-};
+use std::env;
+use std::path::{Path, PathBuf};
+use std::sync::LazyLock;
 
 use outboxd_config::{Config, Outbox, Source};
 use outboxd_connect::{Database, Sql};
@@ -12,9 +10,9 @@ use outboxd_router::{Mapping, printable};
 use regex::Regex;
 use secrecy::SecretString;
 
+use crate::debezium::Secrets;
 use crate::{
-    Answers, Connector, Draft, Error, Finding, Flag, Preview, Section, Table, Value, answers,
-    debezium::Secrets, guess, survey,
+    Answers, Connector, Draft, Error, Finding, Flag, Preview, Section, Table, Value, answers, guess, survey,
 };
 
 const URL: &str = "DATABASE_URL";

@@ -1,10 +1,14 @@
 //! Everything that `init` reads from the database.
 
-use outboxd_connect::{Encoding, describe};
+use outboxd_connect::{describe, server_encoding};
+use outboxd_decoder::Encoding;
 use outboxd_router::printable;
-use tokio_postgres::{Client, SimpleQueryMessage, error::SqlState};
+use tokio_postgres::error::SqlState;
+use tokio_postgres::{Client, SimpleQueryMessage};
 
-use crate::{Column, Error, Slot, Surroundings, Table, guess::may_be_status, table::string_constants};
+use crate::guess::may_be_status;
+use crate::table::string_constants;
+use crate::{Column, Error, Slot, Surroundings, Table};
 
 const SAMPLES: usize = 20;
 /// More distinct values than this are no status.
@@ -95,7 +99,7 @@ async fn rows(client: &Client, sql: &str) -> Result<Vec<Vec<Option<String>>>, Er
 }
 
 pub(crate) async fn sample(client: &Client, table: &mut Table) -> Result<(), Error> {
-    let encoding = Encoding::of(client).await?;
+    let encoding = server_encoding(client).await?;
     let select =
         |column: &Column| encoding.as_ref().map_or(column.sql.clone(), |_| Encoding::select(&column.sql));
     let columns = table.columns.iter().map(select).collect::<Vec<_>>().join(", ");

@@ -10,7 +10,7 @@ mod traces;
 use std::process::ExitCode;
 
 use clap::Parser;
-use outboxd_relay::Error;
+use outboxd_base::Error;
 
 use crate::commands::Cli;
 

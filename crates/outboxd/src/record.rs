@@ -3,7 +3,8 @@
 use std::fmt;
 
 use base64::prelude::{BASE64_STANDARD, Engine};
-use outboxd_relay::{Event, Scratch, printable};
+use outboxd_engine::{Event, Scratch};
+use outboxd_router::printable;
 use serde::{Serialize, Serializer};
 
 /// In JSON a string, or `{"base64": ...}` if it is not UTF-8. On a terminal, one escaped line.

@@ -13,7 +13,7 @@ use opentelemetry_sdk::Resource;
 use opentelemetry_sdk::error::OTelSdkResult;
 use opentelemetry_sdk::propagation::TraceContextPropagator;
 use opentelemetry_sdk::trace::{SdkTracer, SdkTracerProvider, SpanData, SpanExporter};
-use outboxd_relay::Tracer;
+use outboxd_engine::Tracer;
 use outboxd_router::Record;
 
 const PAUSE: Duration = Duration::from_secs(30);

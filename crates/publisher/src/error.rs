@@ -13,3 +13,12 @@ pub enum Error {
     #[error("Kafka cannot end the last transaction, probably because one of its partitions is unavailable")]
     TransactionStuck,
 }
+
+impl From<Error> for outboxd_base::Error {
+    fn from(error: Error) -> Self {
+        match error {
+            Error::Config(message) => Self::Config(message),
+            error => Self::Transient(error.to_string()),
+        }
+    }
+}

@@ -1,4 +1,4 @@
-//! Decides when a partition's next record may go to librdkafka. Pure.
+//! Decides when a partition's next record may go to the transport.
 //!
 //! Idempotence keeps a partition in order only once the broker knows this producer there. Until
 //! then it accepts any sequence number, so a second batch can be written while the first is refused
@@ -18,7 +18,7 @@ const TRUST: Duration = Duration::from_secs(1);
 /// [`Lane::handle_ack`], send what [`Lane::poll_send`] gives. `window` is how many bytes may be in
 /// flight; a lone record always may.
 #[derive(Debug)]
-pub struct Lane<T> {
+pub(crate) struct Lane<T> {
     bytes_in_flight: usize,
     last_ack: Option<Instant>,
     waiting: VecDeque<(T, usize)>,
@@ -33,32 +33,32 @@ impl<T> Default for Lane<T> {
 impl<T> Lane<T> {
     /// Counts a record of `size` bytes, which is above zero, as in flight if it may go now.
     #[inline]
-    pub fn try_send(&mut self, size: usize, window: usize, now: Instant) -> bool {
+    pub(crate) fn try_send(&mut self, size: usize, window: usize, now: Instant) -> bool {
         self.waiting.is_empty() && self.admit(size, window, now)
     }
 
-    pub fn enqueue(&mut self, record: T, size: usize) {
+    pub(crate) fn enqueue(&mut self, record: T, size: usize) {
         self.waiting.push_back((record, size));
     }
 
     /// The broker may have forgotten this producer, so the next record goes alone.
-    pub fn distrust(&mut self) {
+    pub(crate) fn reset(&mut self) {
         self.last_ack = None;
     }
 
     /// Forgets the waiting records.
-    pub fn clear(&mut self) {
+    pub(crate) fn clear(&mut self) {
         self.waiting.clear();
     }
 
     #[inline]
-    pub fn handle_ack(&mut self, size: usize, now: Instant) {
+    pub(crate) fn handle_ack(&mut self, size: usize, now: Instant) {
         self.bytes_in_flight -= size;
         self.last_ack = Some(now);
     }
 
     #[inline]
-    pub fn poll_send(&mut self, window: usize, now: Instant) -> Option<T> {
+    pub(crate) fn poll_send(&mut self, window: usize, now: Instant) -> Option<T> {
         let size = self.waiting.front()?.1;
         if !self.admit(size, window, now) {
             return None;
@@ -106,11 +106,11 @@ mod tests {
     }
 
     #[test]
-    fn a_distrusted_lane_sends_one_record_alone_again() {
+    fn a_lane_that_was_reset_sends_one_record_alone_again() {
         let (mut lane, now) = (Lane::<()>::default(), Instant::now());
         assert!(lane.try_send(10, WIDE, now));
         lane.handle_ack(10, now);
-        lane.distrust();
+        lane.reset();
         assert_eq!([(); 2].map(|()| lane.try_send(10, WIDE, now)), [true, false]);
     }
 

@@ -1,7 +1,7 @@
-//! Ordered, acknowledged sends to Kafka.
+//! Ordered, acknowledged sends to Kafka, above a [`Transport`]. It does no I/O of its own.
 //!
 //! ```text
-//! Record --place--> Placement --send--> Lane --> librdkafka --> broker
+//! Record --place--> Placement --send--> Lane --> Transport --> broker
 //!                                        ^                        |
 //!                     tickets <--poll----+------- reports <-------+
 //! ```
@@ -9,33 +9,20 @@
 //! A [`Publisher`] never repairs itself. After its first failure it sends nothing more; the caller
 //! drops it and resends from its checkpoint with a new one, passing on the [`Precautions`].
 
-mod cluster;
-mod context;
 mod error;
-mod flight;
+mod facts;
 mod lane;
-mod native;
-mod outage;
+mod metadata;
 mod precautions;
-mod producer;
 mod publisher;
 mod survey;
 mod topic;
-mod topic_state;
-mod topics;
-mod transaction;
+mod transport;
 
-pub use cluster::Cluster;
-pub use context::Context;
 pub use error::Error;
-pub use flight::Flight;
-pub use lane::Lane;
-pub use native::header_values;
-pub use outage::Outage;
+pub use facts::{Outage, Replicas, TopicFacts, Unavailable, record_size};
+pub use metadata::TopicUpdate;
 pub use precautions::Precautions;
-pub use producer::Producer;
 pub use publisher::Publisher;
-pub use topic::{TopicFacts, Unavailable};
-pub use topic_state::{Placement, Rejection};
-pub use topics::Sighting;
-pub use transaction::Transactions;
+pub use topic::{Placement, Rejection};
+pub use transport::{Blame, Failure, Limits, Outgoing, Report, Transactional, Transport};

@@ -1,48 +1,36 @@
-//! What one publisher's failure teaches the next. Pure.
+//! What one publisher's failure teaches the next.
 //!
 //! The broker refuses whole batches, without naming the record at fault. So after a refusal the
-//! topic's records go one at a time, and only a record that is refused alone is convicted.
+//! topic's records go one at a time, and only a record that is refused alone counts as refused.
 
-use std::collections::{HashMap, HashSet};
+use std::collections::{BTreeSet, HashMap};
 
 use outboxd_router::Record;
 use xxhash_rust::xxh3::Xxh3Default;
 
-use crate::outage::Stalls;
+use crate::facts::Stalls;
 
 #[derive(Debug, Default)]
 pub struct Precautions {
-    /// How many more of each topic's records go one at a time.
-    suspects: HashMap<String, u64>,
-    /// The broker's reason, by record digest.
-    convicts: HashMap<u64, String>,
+    /// How many of each topic's records have to go one at a time.
+    pub(crate) to_isolate: HashMap<String, u64>,
+    /// The broker's reason for each record that it refused alone, by [`digest`].
+    pub(crate) refusals: HashMap<u64, String>,
     /// Topics that took records at some time.
-    pub(crate) proven: HashSet<String>,
+    pub(crate) working_topics: BTreeSet<String>,
     pub(crate) stalls: Stalls,
 }
 
 impl Precautions {
-    /// Forgets which records the broker refused. Call this after they are parked, or `parked retry` would
-    /// reuse the old refusal without sending.
-    pub fn pardon(&mut self) {
-        self.convicts.clear();
-    }
-
-    pub(crate) fn suspect(&mut self, topic: &str, records: u64) {
-        self.suspects.insert(topic.to_owned(), records);
-    }
-
-    pub(crate) fn take_suspicion(&mut self, topic: &str) -> u64 {
-        self.suspects.remove(topic).unwrap_or(0)
-    }
-
-    pub(crate) fn convict(&mut self, digest: u64, reason: String) {
-        self.convicts.insert(digest, reason);
+    /// Forgets which records the broker refused. Call this before they are stored as parked, or `parked retry`
+    /// would reuse the old refusal without sending.
+    pub fn forget_refusals(&mut self) {
+        self.refusals.clear();
     }
 
     #[inline]
-    pub(crate) fn conviction(&self, record: &Record<'_>) -> Option<String> {
-        if self.convicts.is_empty() { None } else { self.convicts.get(&digest(record)).cloned() }
+    pub(crate) fn refusal(&self, record: &Record<'_>) -> Option<String> {
+        if self.refusals.is_empty() { None } else { self.refusals.get(&digest(record)).cloned() }
     }
 }
 

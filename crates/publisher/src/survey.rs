@@ -1,17 +1,15 @@
-//! Asks the cluster about topics, on a thread that may block.
+//! Asks the cluster about topics, and about the brokers that lead their partitions.
 
-use std::collections::HashSet;
-use std::sync::{Arc, Mutex, PoisonError};
-use std::time::{Duration, Instant};
+use std::collections::BTreeSet;
+use std::time::Instant;
 
-use crate::{Error, Producer, TopicFacts, Unavailable};
+use outboxd_base::Runtime;
 
-/// How long the second connection is kept after its last use.
-const CREATOR_IDLE: Duration = Duration::from_secs(10);
+use crate::{Error, TopicFacts, Transport, Unavailable};
 
 pub(crate) struct Question {
     pub(crate) topic: String,
-    /// Whether to have the broker create the topic if it is missing, and if the broker does that.
+    /// Whether to have the broker create the topic if it is missing.
     pub(crate) may_create: bool,
 }
 
@@ -29,64 +27,36 @@ pub(crate) struct Survey {
     pub(crate) brokers: Vec<(i32, bool)>,
 }
 
-#[derive(Clone)]
-pub(crate) struct Surveyor {
-    pub(crate) producer: Producer,
-    /// A connection on which asking about a topic creates it. The producer's own must not be one, or its
-    /// routine requests would bring back a deleted topic with the broker's default settings.
-    creator: Arc<Mutex<Option<(Producer, Instant)>>>,
+pub(crate) async fn ask<T: Transport>(
+    transport: &T,
+    Question { topic, may_create }: Question,
+) -> Result<Answer, Error> {
+    let asked_at = T::Runtime::now();
+    let facts = transport.describe(&topic).await?;
+    let asked_to_create =
+        may_create && facts == Err(Unavailable::Missing) && transport.request_creation(&topic).await?;
+    Ok(Answer { topic, facts, asked_at, asked_to_create })
 }
 
-impl Surveyor {
-    pub(crate) fn new(producer: Producer) -> Self {
-        Self { producer, creator: Arc::default() }
-    }
-
-    pub(crate) fn ask(&self, Question { topic, may_create }: Question) -> Result<Answer, Error> {
-        let asked_at = Instant::now();
-        let facts = self.producer.describe_blocking(&topic)?;
-        let asked_to_create =
-            may_create && facts == Err(Unavailable::Missing) && self.ask_to_create(&topic)?;
-        Ok(Answer { topic, facts, asked_at, asked_to_create })
-    }
-
-    /// Also tries each of the `doubtful` brokers that leads a partition of these topics. It ends at the
-    /// first failure, since an outage of the cluster is noticed through the records that it holds up.
-    pub(crate) fn survey(&self, questions: Vec<Question>, mut doubtful: HashSet<i32>) -> Survey {
-        let mut survey = Survey::default();
-        for answer in questions.into_iter().map_while(|question| self.ask(question).ok()) {
-            for (partition, replicas) in (0..).zip(answer.facts.iter().flat_map(|facts| &facts.layout)) {
-                if doubtful.remove(&replicas.leader) {
-                    survey
-                        .brokers
-                        .push((replicas.leader, self.producer.leader_answers(&answer.topic, partition)));
-                }
+/// Also tries each of the `brokers` that leads a partition of these topics. It ends at the first failure,
+/// since an outage of the cluster is noticed through the records that it holds up.
+pub(crate) async fn survey(
+    transport: impl Transport,
+    questions: Vec<Question>,
+    mut brokers: BTreeSet<i32>,
+) -> Survey {
+    let mut survey = Survey::default();
+    for question in questions {
+        let Ok(answer) = ask(&transport, question).await else { break };
+        let layout = answer.facts.as_ref().map_or(&[][..], |facts| &facts.layout);
+        for (partition, replicas) in (0..).zip(layout) {
+            if brokers.remove(&replicas.leader) {
+                survey
+                    .brokers
+                    .push((replicas.leader, transport.leader_answers(&answer.topic, partition).await));
             }
-            survey.answers.push(answer);
         }
-        survey
+        survey.answers.push(answer);
     }
-
-    pub(crate) fn close_idle_creator(&self) {
-        let idle = self
-            .creator
-            .try_lock()
-            .ok()
-            .and_then(|mut it| it.take_if(|(_, used)| used.elapsed() > CREATOR_IDLE));
-        if let Some(idle) = idle {
-            // Closing a client waits for its threads.
-            tokio::task::spawn_blocking(move || drop(idle));
-        }
-    }
-
-    /// `false` if the configuration forbids it.
-    fn ask_to_create(&self, topic: &str) -> Result<bool, Error> {
-        let mut creator = self.creator.lock().unwrap_or_else(PoisonError::into_inner);
-        let producer = match (creator.take(), self.producer.cluster.creating_topics()) {
-            (Some((producer, _)), _) => producer,
-            (None, Some(cluster)) => Producer::connect_blocking(&cluster, None)?,
-            (None, None) => return Ok(false),
-        };
-        creator.insert((producer, Instant::now())).0.metadata(Some(topic)).map(|_| true)
-    }
+    survey
 }

@@ -1,110 +1,180 @@
-//! What the broker would refuse, known before sending. Pure.
+//! What a publisher knows of one topic, and where a record goes in it.
 
-use std::collections::HashMap;
+use std::time::Instant;
 
 use outboxd_router::Record;
 
-use crate::context::unix_millis;
-use crate::outage::Replicas;
+use crate::facts::BATCH_OVERHEAD;
+use crate::lane::Lane;
+use crate::{Outage, Outgoing, TopicFacts, Unavailable};
 
-/// Upper bounds on what the record format adds to a batch, a record and a header.
-pub(crate) const BATCH_OVERHEAD: usize = 61;
-const RECORD_OVERHEAD: usize = 36;
-const HEADER_OVERHEAD: usize = 10;
+/// Keyless records stay on one partition for this many bytes, so that they batch.
+const STICKY_BYTES: usize = 64 << 10;
 
-/// A topic that takes records. Settings that we may not read are `None`, and are left to the broker.
-#[derive(Debug, Clone, PartialEq, Eq)]
-pub struct TopicFacts {
-    /// It differs from that of an earlier topic of the same name. `None` if the broker gives topics no ids.
-    pub id: Option<String>,
-    /// At least one.
-    pub partitions: i32,
-    /// The fewest replicas of any partition.
-    pub replicas: usize,
-    pub min_insync_replicas: Option<usize>,
-    pub max_message_bytes: Option<usize>,
-    pub compacted: Option<bool>,
-    /// `None` also where records never expire by age.
-    pub retention_ms: Option<i64>,
-    /// How far a record's timestamp may lie before and after the broker's clock, in milliseconds.
-    timestamp_bounds: Option<(i64, i64)>,
-    /// By partition.
-    pub(crate) layout: Vec<Replicas>,
+/// Where a record goes.
+#[derive(Debug, Clone, Copy)]
+pub struct Placement {
+    pub(crate) topic: usize,
+    pub(crate) partition: i32,
+    pub(crate) size: usize,
+    /// The topic is known to keep only the last value of each key.
+    pub is_compacted: bool,
 }
 
-/// Why a topic takes no records for now. Either may heal.
-#[derive(Debug, Clone, Copy, PartialEq, Eq, thiserror::Error)]
-pub enum Unavailable {
-    #[error("does not exist; create it")]
-    Missing,
-    #[error("may not be written by this Kafka user; grant it Write")]
-    Forbidden,
-    #[error("has a name that Kafka refuses, perhaps for colliding with another in '.' and '_'")]
-    Invalid,
+/// Why a record cannot be sent.
+#[derive(Debug, Clone, PartialEq, Eq, thiserror::Error)]
+pub enum Rejection {
+    /// The topic cannot take this record.
+    #[error("{0}")]
+    Record(String),
+    /// The topic takes no record for now.
+    #[error("topic {0} {1}")]
+    Topic(String, Unavailable),
+    /// The record's partition takes no record for now.
+    #[error("partition {1} of topic {0} {2}")]
+    Partition(String, i32, Outage),
 }
 
-impl TopicFacts {
-    pub(crate) fn new(id: Option<String>, layout: Vec<Replicas>, settings: &HashMap<String, String>) -> Self {
-        fn number<T: std::str::FromStr>(settings: &HashMap<String, String>, name: &str) -> Option<T> {
-            settings.get(name)?.parse().ok()
-        }
-        let policy = settings.get("cleanup.policy");
-        let stamped_by_broker =
-            settings.get("message.timestamp.type").is_some_and(|kind| kind == "LogAppendTime");
+impl Rejection {
+    /// Whether the same record may be taken later.
+    pub fn may_heal(&self) -> bool {
+        !matches!(self, Self::Record(_))
+    }
+}
+
+pub(crate) struct Topic<H> {
+    pub(crate) name: String,
+    pub(crate) facts: Result<TopicFacts, Unavailable>,
+    pub(crate) checked: Instant,
+    /// When it was last seen to be another topic than before, under the same name.
+    pub(crate) replaced: Option<Instant>,
+    /// Made when the topic is first available, since librdkafka polls for every topic that has one.
+    pub(crate) handle: Option<H>,
+    pub(crate) partitions: Vec<Partition>,
+    /// A record has been meant for it since it was last seen available.
+    pub(crate) is_wanted: bool,
+    /// We have asked the broker to create it.
+    pub(crate) was_requested: bool,
+    /// It has been looked at since the updates were last taken.
+    pub(crate) is_unreported: bool,
+    /// Records that are still to be acknowledged one at a time.
+    pub(crate) isolated: u64,
+    /// Records sent since the last point that a restart cannot go back behind.
+    pub(crate) unsettled: u64,
+    /// Records and bytes acknowledged since they were last collected.
+    pub(crate) delivered: (u64, u64),
+    batch_size: usize,
+    keyless_bytes: usize,
+}
+
+#[derive(Default)]
+pub(crate) struct Partition {
+    pub(crate) lane: Lane<(Box<QueuedRecord>, usize)>,
+    pub(crate) outage: Option<Outage>,
+    pub(crate) last_acknowledged: Option<u64>,
+}
+
+impl<H> Topic<H> {
+    pub(crate) fn new(name: String, checked: Instant, batch_size: usize) -> Self {
         Self {
-            id,
-            partitions: layout.len() as i32,
-            replicas: layout.iter().map(|replicas| replicas.assigned).min().unwrap_or(0),
-            min_insync_replicas: number(settings, "min.insync.replicas"),
-            max_message_bytes: number(settings, "max.message.bytes"),
-            compacted: policy.map(|policy| policy.contains("compact")),
-            retention_ms: number(settings, "retention.ms")
-                .filter(|millis| *millis >= 0 && policy.is_some_and(|policy| policy.contains("delete"))),
-            timestamp_bounds: number(settings, "message.timestamp.before.max.ms")
-                .zip(number(settings, "message.timestamp.after.max.ms"))
-                .filter(|_| !stamped_by_broker),
-            layout,
+            name,
+            facts: Err(Unavailable::Missing),
+            checked,
+            replaced: None,
+            handle: None,
+            partitions: Vec::new(),
+            is_wanted: true,
+            was_requested: false,
+            is_unreported: false,
+            isolated: 0,
+            unsettled: 0,
+            delivered: (0, 0),
+            batch_size,
+            keyless_bytes: 0,
         }
     }
 
-    /// Why the topic cannot take this record, of `size` bytes, where the client allows `client_limit`.
+    pub(crate) fn is_healthy(&self) -> bool {
+        self.facts.is_ok() && self.partitions.iter().all(|partition| partition.outage.is_none())
+    }
+
+    /// How many bytes a partition may have in flight.
     #[inline]
-    pub(crate) fn objection(&self, record: &Record<'_>, size: usize, client_limit: usize) -> Option<String> {
-        let topic = record.topic;
-        let size = size + BATCH_OVERHEAD;
-        if let Some(limit) = self.max_message_bytes.filter(|limit| size > *limit) {
-            return Some(format!(
-                "the record is too large: {size} bytes, and topic {topic} takes {limit}; raise its max.message.bytes"
-            ));
+    pub(crate) fn window(&self) -> usize {
+        match &self.facts {
+            _ if self.isolated > 0 => 0,
+            // The limit applies to batches, whose size librdkafka sets for all topics at once.
+            Ok(TopicFacts { max_message_bytes: Some(limit), .. }) if *limit < self.batch_size => {
+                limit.saturating_sub(BATCH_OVERHEAD)
+            }
+            _ => usize::MAX,
         }
-        if size > client_limit {
-            return Some(format!(
-                "the record is too large: {size} bytes, and the property message.max.bytes is {client_limit}"
-            ));
+    }
+
+    /// Picks one of the topic's `count` partitions. A record that may go anywhere avoids the unavailable ones.
+    #[inline]
+    pub(crate) fn partition_for(
+        &mut self,
+        record: &Record<'_>,
+        size: usize,
+        count: i32,
+    ) -> Result<i32, Rejection> {
+        let partition = record
+            .partition
+            .or_else(|| record.partitioner.partition(record.key, count))
+            .unwrap_or_else(|| {
+                self.keyless_bytes = self.keyless_bytes.wrapping_add(size);
+                let turn = (self.keyless_bytes / STICKY_BYTES % count as usize) as i32;
+                (turn..count)
+                    .chain(0..turn)
+                    .find(|it| self.partitions[*it as usize].outage.is_none())
+                    .unwrap_or(turn)
+            });
+        match self.partitions[partition as usize].outage {
+            None => Ok(partition),
+            Some(outage) => Err(Rejection::Partition(self.name.clone(), partition, outage)),
         }
-        if let Some(partition) =
-            record.partition.filter(|partition| !(0..self.partitions).contains(partition))
-        {
-            return Some(format!(
-                "partition {partition} does not exist: topic {topic} has {}",
-                self.partitions
-            ));
-        }
-        if record.key.is_none() && self.compacted == Some(true) {
-            return Some(format!("the key is null, and topic {topic} is compacted"));
-        }
-        let (timestamp, (before, after)) = record.timestamp.zip(self.timestamp_bounds)?;
-        let ahead = timestamp.saturating_sub(unix_millis());
-        (ahead > after || ahead.saturating_neg() > before).then(|| {
-            format!("timestamp {timestamp} is further from now than topic {topic}'s message.timestamp.*.max.ms allow")
+    }
+
+    /// The broker may have forgotten this producer, so each partition's next record goes alone.
+    pub(crate) fn reset_lanes(&mut self) {
+        self.partitions.iter_mut().for_each(|partition| partition.lane.reset());
+    }
+}
+
+/// A record that waits in its lane.
+pub(crate) struct QueuedRecord {
+    key: Option<Vec<u8>>,
+    value: Option<Vec<u8>>,
+    headers: Vec<(String, Option<Vec<u8>>)>,
+    timestamp: Option<i64>,
+}
+
+impl QueuedRecord {
+    pub(crate) fn new(record: &Record<'_>) -> Box<Self> {
+        Box::new(Self {
+            key: record.key.map(<[u8]>::to_vec),
+            value: record.value.map(<[u8]>::to_vec),
+            headers: record
+                .headers
+                .iter()
+                .map(|(name, value)| ((*name).to_owned(), value.map(<[u8]>::to_vec)))
+                .collect(),
+            timestamp: record.timestamp,
         })
     }
-}
 
-/// At least what the record takes in an uncompressed batch.
-#[inline]
-pub(crate) fn size(record: &Record<'_>) -> usize {
-    let length = |bytes: Option<&[u8]>| bytes.map_or(0, <[u8]>::len);
-    let headers = record.headers.iter().map(|(name, value)| HEADER_OVERHEAD + name.len() + length(*value));
-    RECORD_OVERHEAD + length(record.key) + length(record.value) + headers.sum::<usize>()
+    pub(crate) fn outgoing(
+        &self,
+        partition: i32,
+    ) -> Outgoing<'_, impl ExactSizeIterator<Item = (&str, Option<&[u8]>)>> {
+        let headers = self.headers.iter().map(|(name, value)| (name.as_str(), value.as_deref()));
+        Outgoing {
+            partition,
+            key: self.key.as_deref(),
+            value: self.value.as_deref(),
+            headers,
+            timestamp: self.timestamp,
+        }
+    }
 }

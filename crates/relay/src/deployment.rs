@@ -1,16 +1,18 @@
 use std::sync::Arc;
 
-use outboxd_checkpoint::{Position, State, migrations};
+use jiff::Timestamp;
+use outboxd_base::Result;
+use outboxd_checkpoint::Store;
 use outboxd_config::Config;
-use outboxd_connect::{Encoding, Sql};
-use outboxd_decoder::{Connection, System};
-
-use crate::guard::Fingerprint;
-use crate::{Error, Feed, Outboxes, Result, slot};
+use outboxd_connect::Sql;
+use outboxd_decoder::System;
+use outboxd_replication::Connection;
+use outboxd_source::guard::Fingerprint;
+use outboxd_source::{Outbox, Outboxes, publication};
 
 const LONGEST_NAME: usize = 50;
 
-/// A configuration, connected to its database. Every command starts here.
+/// A configuration, connected to its database. It hands out the parts that do the work, and every command starts here.
 pub struct Deployment {
     pub config: Arc<Config>,
     /// Keys the state, and names the slot and publication unless others were adopted.
@@ -21,17 +23,17 @@ pub struct Deployment {
 impl Deployment {
     pub async fn connect(config: Arc<Config>) -> Result<Self> {
         let sql = config.postgres.database.sql("outboxd").await?;
-        let name = pipeline_name(&sql, &config).await?;
+        let name = match &config.name {
+            Some(name) => name.clone(),
+            None => default_name(sql.query_typed_one("SELECT current_database()", &[]).await?.try_get(0)?),
+        };
         Ok(Self { config, name, sql })
     }
 
     /// Another connection to the same server.
     pub async fn duplicate(&self) -> Result<Self> {
-        Ok(Self {
-            config: self.config.clone(),
-            name: self.name.clone(),
-            sql: self.sql.server().sql("outboxd").await?,
-        })
+        let sql = self.sql.server().sql("outboxd").await?;
+        Ok(Self { config: self.config.clone(), name: self.name.clone(), sql })
     }
 
     /// A replication connection to the same server.
@@ -40,24 +42,35 @@ impl Deployment {
     }
 
     /// The cluster, its timelines and the end of its log.
-    pub(crate) async fn system(&self) -> Result<System> {
+    pub async fn system(&self) -> Result<System> {
         Ok(self.replication().await?.system().clone())
     }
 
-    /// The events of `slot` from `from` on, for any reader but the leader. A temporary slot has to be `connection`'s.
-    pub(crate) async fn read_log(
-        &self,
-        connection: Connection,
-        slot: &str,
-        publication: &str,
-        from: Position,
-        outboxes: &Outboxes,
-        fingerprint: Fingerprint,
-    ) -> Result<Feed> {
-        slot::ensure_asynchronous(&self.sql, &self.application_name()).await?;
-        let (history, catalog) = (connection.system().history.clone(), self.duplicate().await?.sql);
-        let stream = connection.start(slot, publication, from.lsn, Encoding::of(&catalog).await?).await?;
-        Feed::new(stream, history, from, catalog, outboxes, fingerprint)
+    /// The database's clock, which commit times come from.
+    pub async fn now(&self) -> Result<Timestamp> {
+        Ok(self.sql.query_one_scalar("SELECT clock_timestamp()", &[]).await?)
+    }
+
+    pub fn store(&self) -> Store<'_> {
+        Store { sql: &self.sql, name: &self.name }
+    }
+
+    pub async fn outboxes(&self) -> Result<Outboxes> {
+        Outboxes::resolve(&self.sql, &self.config, &self.stored_fingerprint().await?).await
+    }
+
+    pub async fn outbox(&self, config: &outboxd_config::Outbox) -> Result<Outbox> {
+        Outbox::resolve(&self.sql, config, &self.stored_fingerprint().await?).await
+    }
+
+    /// How this publication and the configured tables stand now.
+    pub async fn fingerprint(&self, publication: &str) -> Result<Fingerprint> {
+        self.stored_fingerprint().await?.retake(&self.sql, &self.config, publication).await
+    }
+
+    /// As [`Self::fingerprint`], and fails unless the publication carries every insert into those tables.
+    pub async fn ensure_published(&self, name: &str) -> Result<Fingerprint> {
+        publication::ensure_complete(&self.sql, &self.config, &self.stored_fingerprint().await?, name).await
     }
 
     /// How the relay shows in `pg_stat_replication`.
@@ -70,57 +83,22 @@ impl Deployment {
         format!("{}_replay", self.name)
     }
 
-    /// `None` before the first start.
-    pub async fn state(&self) -> Result<Option<State>> {
-        match migrations::version(&self.sql).await? {
-            0 => Ok(None),
-            version if version > migrations::LATEST => Err(newer_state(version)),
-            _ => Ok(State::load(&self.sql, &self.name).await?),
-        }
+    /// The slot that a first start will create or adopt.
+    pub fn planned_slot(&self) -> &str {
+        self.config.postgres.slot.as_ref().unwrap_or(&self.name)
     }
 
-    /// `None` until the first start has completed.
-    pub(crate) async fn state_if_ready(&self) -> Result<Option<State>> {
-        Ok(self.state().await?.filter(|state| state.ready))
+    /// The publication that a first start will create or adopt.
+    pub fn planned_publication(&self) -> &str {
+        self.config.postgres.publication.as_ref().unwrap_or(&self.name)
     }
 
-    /// The state of a pipeline that has completed its first start.
-    pub async fn ready_state(&self) -> Result<State> {
-        self.state_if_ready().await?.ok_or_else(|| {
-            Error::Config(format!(
-                "pipeline {} is not set up in this database; `outboxd run` sets it up",
-                self.name
-            ))
-        })
+    /// It is empty before the first start, and for a role that cannot read the state.
+    async fn stored_fingerprint(&self) -> Result<Fingerprint> {
+        let stored =
+            if self.store().is_readable().await? { self.store().column("fingerprint").await? } else { None };
+        Ok(stored.unwrap_or_default())
     }
-
-    /// As [`Self::ready_state`], for a command that writes what only the latest version of the state holds.
-    pub async fn upgraded_state(&self) -> Result<State> {
-        let state = self.ready_state().await?;
-        if !self.is_upgraded().await? {
-            let older = "schema outboxd is at an older version; it is upgraded when a relay of this version first leads";
-            return Err(Error::Failed(older.into()));
-        }
-        Ok(state)
-    }
-
-    pub(crate) async fn is_upgraded(&self) -> Result<bool> {
-        Ok(migrations::version(&self.sql).await? >= migrations::LATEST)
-    }
-}
-
-pub(crate) fn newer_state(version: usize) -> Error {
-    Error::Config(format!(
-        "schema outboxd is at version {version}, and this outboxd knows {}; run a newer outboxd",
-        migrations::LATEST
-    ))
-}
-
-pub(crate) async fn pipeline_name(sql: &Sql, config: &Config) -> Result<String> {
-    Ok(match &config.name {
-        Some(name) => name.clone(),
-        None => default_name(sql.query_typed_one("SELECT current_database()", &[]).await?.try_get(0)?),
-    })
 }
 
 /// Slot names allow only lowercase letters, digits and underscores.

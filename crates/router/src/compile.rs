@@ -1,13 +1,10 @@
 //! Binds templates to a table's columns and checks their types.
 
-use crate::{
-    Column, Content, Id, Kind, MappingError, Template,
-    debezium::Converter,
-    expression::Expression,
-    step::Step,
-    template::{Field, Filter, Part},
-    time,
-};
+use crate::debezium::Converter;
+use crate::expression::Expression;
+use crate::step::Step;
+use crate::template::{Field, Filter, Part};
+use crate::{Column, Content, Id, Kind, MappingError, Template, time};
 
 /// The type of a column that refers to a large object, also beneath the domain `lo`.
 const OID: u32 = 26;

@@ -6,11 +6,9 @@ use std::io::Write;
 
 use smallvec::SmallVec;
 
-use crate::{
-    Kind, Problem, array,
-    encoding::{write_base64, write_boolean, write_quoted_base64},
-    json::{self, Astral},
-};
+use crate::encoding::{write_base64, write_boolean, write_quoted_base64};
+use crate::json::{self, Astral};
+use crate::{Kind, Problem, array};
 
 /// The greatest precision that a `numeric` column can declare.
 const MAX_DIGITS: usize = 1000;

@@ -1,12 +1,10 @@
 //! The plain encodings of a column's value. Each appends to `out`.
 
-use base64::{Engine, engine::general_purpose::STANDARD};
+use base64::Engine;
+use base64::engine::general_purpose::STANDARD;
 
-use crate::{
-    Kind, Problem, array,
-    json::{self, Astral},
-    time,
-};
+use crate::json::{self, Astral};
+use crate::{Kind, Problem, array, time};
 
 const TOO_LARGE: Problem = "is too large to encode";
 

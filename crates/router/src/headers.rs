@@ -2,15 +2,12 @@
 
 use smallvec::SmallVec;
 
-use crate::{
-    HeadersFrom, Id, Kind, Mapping, MappingError, Problem, Scratch,
-    array::{Element, Elements},
-    compile::Compiler,
-    expression::{Expression, Piece},
-    json,
-    template::Filter,
-    trace::{self, Carrier},
-};
+use crate::array::{Element, Elements};
+use crate::compile::Compiler;
+use crate::expression::{Expression, Piece};
+use crate::template::Filter;
+use crate::trace::{self, Carrier};
+use crate::{HeadersFrom, Id, Kind, Mapping, MappingError, Problem, Scratch, json};
 
 pub(crate) const ID: &str = "id";
 const RESERVED_PREFIX: &[u8] = b"outboxd-";

@@ -1,13 +1,12 @@
 //! A mapping bound to one table shape.
 
+use crate::compile::Compiler;
+use crate::expression::{Expression, Piece};
+use crate::headers::{self, HeaderRules, Pieces};
+use crate::topic::TopicRule;
 use crate::{
     Accepted, Column, Headers, Kind, Mapping, MappingError, Partitioner, Record, Scratch, Template,
-    Unroutable,
-    compile::Compiler,
-    expression::{Expression, Piece},
-    headers::{self, HeaderRules, Pieces},
-    time,
-    topic::TopicRule,
+    Unroutable, time,
 };
 
 /// Turns rows of one shape into records. Compile a new one when the table's columns change.

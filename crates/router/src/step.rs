@@ -2,15 +2,12 @@
 
 use std::ops::Range;
 
-use base64::{Engine, engine::general_purpose::STANDARD_PAD_INDIFFERENT};
+use base64::Engine;
+use base64::engine::general_purpose::STANDARD_PAD_INDIFFERENT;
 
-use crate::{
-    Kind, Problem,
-    debezium::{self, Converter},
-    encoding,
-    json::{self, Astral},
-    time,
-};
+use crate::debezium::{self, Converter};
+use crate::json::{self, Astral};
+use crate::{Kind, Problem, encoding, time};
 
 /// One conversion, with everything that depends on the column's type already decided.
 #[derive(Debug, Clone)]

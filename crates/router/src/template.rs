@@ -1,6 +1,8 @@
 //! The template language: text with `{column.json.path|filter}` placeholders.
 
-use std::{fmt, mem::discriminant, str::FromStr};
+use std::fmt;
+use std::mem::discriminant;
+use std::str::FromStr;
 
 /// Bounds the depth of a compiled placeholder.
 const MAX_STEPS: usize = 64;

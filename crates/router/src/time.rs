@@ -2,7 +2,9 @@
 
 use std::io::Write;
 
-use jiff::{SignedDuration, civil::DateTime, fmt::temporal::Pieces};
+use jiff::SignedDuration;
+use jiff::civil::DateTime;
+use jiff::fmt::temporal::Pieces;
 
 use crate::Problem;
 

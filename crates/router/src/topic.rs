@@ -4,12 +4,10 @@ use std::sync::{Arc, Mutex, PoisonError};
 
 use regex::bytes::{CaptureLocations, Regex, RegexSet};
 
-use crate::{
-    Mapping, MappingError, Scratch, Template, TemplateError,
-    compile::Compiler,
-    expression::{Expression, Piece},
-    template::Part,
-};
+use crate::compile::Compiler;
+use crate::expression::{Expression, Piece};
+use crate::template::Part;
+use crate::{Mapping, MappingError, Scratch, Template, TemplateError};
 
 const LEGAL: &str = "a topic name is 1 to 249 letters, digits, dots, underscores and hyphens";
 

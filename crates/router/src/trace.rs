@@ -1,11 +1,9 @@
 //! Finds the trace context that a row carries, so that the trace goes on in Kafka.
 
-use crate::{
-    HeadersFrom, Mapping, MappingError, Template, array,
-    compile::Compiler,
-    expression::Piece,
-    headers::{Pieces, members},
-};
+use crate::compile::Compiler;
+use crate::expression::Piece;
+use crate::headers::{Pieces, members};
+use crate::{HeadersFrom, Mapping, MappingError, Template, array};
 
 /// The W3C trace context. The state means nothing without the parent.
 const TRACE: [&str; 2] = ["traceparent", "tracestate"];

@@ -2,10 +2,8 @@
 
 #![allow(unsafe_code)]
 
-use std::{
-    alloc::{GlobalAlloc, Layout, System},
-    cell::Cell,
-};
+use std::alloc::{GlobalAlloc, Layout, System};
+use std::cell::Cell;
 
 use outboxd_router::{Column, Content, HeadersFrom, Mapping, Rewrite, Scratch, Template};
 

@@ -1,7 +1,8 @@
 //! The JSON scanner against serde_json, and garbage against everything.
 
 use outboxd_router::{Column, Content, HeadersFrom, Mapping, Scratch, Template};
-use proptest::{prelude::*, test_runner::RngSeed};
+use proptest::prelude::*;
+use proptest::test_runner::RngSeed;
 use serde_json::Value;
 
 const TEXT: u32 = 25;

@@ -71,7 +71,7 @@ fn a_backlog_that_fills_the_window_leaves_it_holding_no_more_than_the_relay() {
         .config()
         .set("kafka.brokers", kafka.address())
         .set("replay.window_size", "4MiB")
-        .env("RUST_LOG", "outboxd_relay=debug")
+        .env("RUST_LOG", "info,outboxd_relay=debug")
         .start();
     f.write(10);
     f.db.wait_until(&write_noise(&f, 1));

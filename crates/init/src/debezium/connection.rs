@@ -1,6 +1,7 @@
 //! How the connector reaches Postgres and Kafka. Passwords become `${NAME}` references.
 
-use std::{collections::BTreeMap, sync::LazyLock};
+use std::collections::BTreeMap;
+use std::sync::LazyLock;
 
 use regex::Regex;
 

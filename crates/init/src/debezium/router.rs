@@ -7,10 +7,8 @@ use std::sync::LazyLock;
 use outboxd_router::{Rewrite, Template};
 use regex::Regex;
 
-use super::{
-    encoding::{Converter, Format, Modes, no_schema},
-    settings::{Settings, Verdict},
-};
+use super::encoding::{Converter, Format, Modes, no_schema};
+use super::settings::{Settings, Verdict};
 use crate::Table;
 
 const DEFAULT_PATTERN: &str = "(?<routedByValue>.*)";

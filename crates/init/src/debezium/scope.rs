@@ -3,10 +3,8 @@
 use outboxd_config::Source;
 use regex::{RegexSet, RegexSetBuilder};
 
-use super::{
-    router::EventRouter,
-    settings::{Settings, Verdict},
-};
+use super::router::EventRouter;
+use super::settings::{Settings, Verdict};
 use crate::Table;
 
 /// A setting's list of patterns, each of which must match a whole name.

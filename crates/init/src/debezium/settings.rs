@@ -1,6 +1,7 @@
 //! A connector's settings, and the account of what became of each.
 
-use std::{collections::BTreeMap, fmt};
+use std::collections::BTreeMap;
+use std::fmt;
 
 use outboxd_router::printable;
 

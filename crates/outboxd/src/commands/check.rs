@@ -1,7 +1,7 @@
 use std::process::ExitCode;
 
-use outboxd_relay::check::{self, Finding, Verdict};
-use outboxd_relay::printable;
+use outboxd_ops::check::{self, Finding, Verdict};
+use outboxd_router::printable;
 
 use super::{ConfigFile, Output};
 

@@ -2,8 +2,8 @@ use std::process::ExitCode;
 
 use comfy_table::{Table, presets};
 use jiff::Timestamp;
-use outboxd_checkpoint::EventPosition;
-use outboxd_checkpoint::history::{self, Checkpoint};
+use outboxd_checkpoint::Checkpoint;
+use outboxd_engine::EventPosition;
 use outboxd_relay::window::{self, Window};
 
 use super::{ConfigFile, Output};
@@ -41,9 +41,9 @@ pub(super) async fn execute(
     Args { limit, all, output }: Args,
 ) -> anyhow::Result<ExitCode> {
     let deployment = file.connect().await?;
-    let state = deployment.ready_state().await?;
+    let state = deployment.store().ready_state().await?;
     let window = window::status(&deployment, &state).await?;
-    let checkpoints = history::list(&deployment.sql, &deployment.name).await?;
+    let checkpoints = deployment.store().history().await?;
     let line = |Checkpoint { stored_at, system_id, timeline, position, .. }: &Checkpoint| Line {
         stored_at: *stored_at,
         lsn: position.lsn.to_string(),

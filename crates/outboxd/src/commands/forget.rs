@@ -1,7 +1,8 @@
 use std::process::ExitCode;
 
+use outboxd_base::Error;
 use outboxd_relay::setup::tables;
-use outboxd_relay::{Error, printable, topics};
+use outboxd_router::printable;
 
 use super::{ConfigFile, Consent, Output};
 
@@ -25,12 +26,12 @@ pub(super) struct Args {
 
 pub(super) async fn execute(file: &ConfigFile, args: Args) -> anyhow::Result<ExitCode> {
     let deployment = file.connect().await?;
-    let state = deployment.upgraded_state().await?;
+    let state = deployment.store().upgraded_state().await?;
     let (name, text) = if let Some(topic) = args.topic {
         let shown = printable(&topic);
         args.consent
             .confirm(&format!("Give up the events that topic {shown} held before it was deleted?"))?;
-        if topics::forget(&deployment.sql, &deployment.name, Some(std::slice::from_ref(&topic))).await? == 0 {
+        if !deployment.store().forget_topics(Some(std::slice::from_ref(&topic))).await? {
             return Err(Error::Failed(format!(
                 "the pipeline knows no topic {shown}; `outboxd status` names those at fault"
             ))
@@ -44,7 +45,7 @@ pub(super) async fn execute(file: &ConfigFile, args: Args) -> anyhow::Result<Exi
         let shown = printable(&name);
         args.consent
             .confirm(&format!("Let relays skip the events of {shown}, also those that are not sent yet?"))?;
-        tables::forget(&deployment, &name).await?;
+        deployment.store().forget_outbox(&name).await?;
         (
             name,
             format!("Relays may now run without {shown}. One that still has it goes on sending its events."),

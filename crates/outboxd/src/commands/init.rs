@@ -7,13 +7,15 @@ use std::sync::Arc;
 
 use anyhow::Context;
 use clap::builder::NonEmptyStringValueParser;
+use outboxd_base::Error;
 use outboxd_config::read_text;
 use outboxd_connect::Sql;
 use outboxd_init::{Answers, Connector, Flag, Plan, Question, STANDARD_TABLE, Value};
-use outboxd_relay::ids::{self, Clash};
-use outboxd_relay::setup::{self, checks};
-use outboxd_relay::{Deployment, Error, Outbox, Outboxes, printable};
-use outboxd_router::Mapping;
+use outboxd_relay::{Deployment, setup};
+use outboxd_router::{Mapping, printable};
+use outboxd_source::guard::Fingerprint;
+use outboxd_source::ids::{self, Clash};
+use outboxd_source::{Outbox, Outboxes, checks};
 use secrecy::ExposeSecret;
 
 use super::{ConfigFile, Output};
@@ -171,7 +173,7 @@ async fn plan(args: &Args, path: &Path) -> anyhow::Result<Plan> {
 /// Refuses what a first start would, short of the rights that a DBA may still have to grant.
 async fn fit(sql: &Sql, config: &outboxd_config::Outbox) -> Result<Mapping, String> {
     let fitted = async {
-        let outbox = Outbox::new(sql, config).await?;
+        let outbox = Outbox::resolve(sql, config, &Fingerprint::default()).await?;
         checks::ensure_pending_ignores_clock(sql, &outbox).await?;
         checks::ensure_payload_is_inline(sql, &outbox).await?;
         Ok(outbox.config.mapping)
@@ -184,7 +186,7 @@ async fn keep_ids_apart(plan: &mut Plan) -> anyhow::Result<()> {
     if plan.config.outboxes.len() < 2 {
         return Ok(());
     }
-    let outboxes = Outboxes::resolve(&plan.sql, &plan.config).await?;
+    let outboxes = Outboxes::resolve(&plan.sql, &plan.config, &Fingerprint::default()).await?;
     let clashes = ids::clashes(&plan.sql, &outboxes).await?;
     for (outbox, section) in outboxes.iter().zip(&mut plan.draft.outboxes) {
         if let Some(Clash { first, second, new_id }) =

@@ -5,8 +5,9 @@ use std::io::{self, IsTerminal};
 use std::path::PathBuf;
 use std::sync::Arc;
 
+use outboxd_base::Error;
 use outboxd_config::Config;
-use outboxd_relay::{Deployment, Error};
+use outboxd_relay::Deployment;
 use serde::Serialize;
 
 use crate::terminal;

@@ -4,9 +4,11 @@ use std::process::ExitCode;
 use std::time::{Duration, Instant};
 
 use anyhow::bail;
-use outboxd_relay::parking::desk::{Action, Outcome, Selection};
-use outboxd_relay::slot::Slot;
-use outboxd_relay::{Deployment, Error, printable};
+use outboxd_base::Error;
+use outboxd_checkpoint::admin::{Action, Outcome, Selection};
+use outboxd_relay::Deployment;
+use outboxd_router::printable;
+use outboxd_source::slot;
 
 use super::{ConfigFile, Consent, Output};
 use crate::terminal;
@@ -90,7 +92,7 @@ impl Events {
 
 pub(super) async fn execute(file: &ConfigFile, Args { command, output }: Args) -> anyhow::Result<ExitCode> {
     let deployment = file.connect().await?;
-    let slot = deployment.ready_state().await?.slot;
+    let slot = deployment.store().ready_state().await?.slot;
     match command {
         Command::List { events, dropped, limit } => {
             view::list(&deployment, &events.select(dropped), limit, output.json).await?;
@@ -112,8 +114,8 @@ pub(super) async fn execute(file: &ConfigFile, Args { command, output }: Args) -
             let mut selection = events.select(false);
             ensure_parked(&deployment, &selection).await?;
             // Events parked while the question waits are not part of the answer.
-            selection.through = Some(deployment.ready_state().await?.progress.parked);
-            let count = events_counted(selection.count(&deployment).await?);
+            selection.through = Some(deployment.store().ready_state().await?.progress.parked);
+            let count = events_counted(selection.count(deployment.store()).await?);
             consent.confirm(&format!("Drop {count}, never to be sent?"))?;
             report(&request(&deployment, &slot, &selection, Action::Drop { reason: &reason }).await?, output)
         }
@@ -128,7 +130,7 @@ async fn ensure_parked(deployment: &Deployment, selection: &Selection) -> anyhow
         selection.ids.iter().map(|id| (format!("id {}", printable(id)), one(vec![id.clone()], vec![])));
     let by_number = selection.numbers.iter().map(|n| (format!("number {n}"), one(vec![], vec![*n])));
     for (name, selection) in by_id.chain(by_number) {
-        if selection.count(deployment).await? == 0 {
+        if selection.count(deployment.store()).await? == 0 {
             bail!("no parked event has {name}, so nothing was changed; see `outboxd parked list`");
         }
     }
@@ -143,18 +145,17 @@ async fn request(
     action: Action<'_>,
 ) -> anyhow::Result<Outcome> {
     let user = whoami::username().unwrap_or_else(|_| "unknown".to_owned());
-    let receipt = selection.request(deployment, action, &user).await?;
+    let receipt = selection.request(deployment.store(), action, &user).await?;
     let counter = terminal::Counter::new();
     let (mut waiting, mut progress) = (receipt.events, Instant::now());
     loop {
         let asked = Instant::now();
-        let outcome = receipt.outcome(deployment, selection).await?;
+        let outcome = receipt.outcome(deployment.store(), selection).await?;
         counter.show("events wait for the relay", outcome.waiting as u64);
         if outcome.waiting < waiting {
             (waiting, progress) = (outcome.waiting, Instant::now());
         }
-        let is_running =
-            Slot::find(&deployment.sql, slot).await?.is_some_and(|slot| slot.active_pid.is_some());
+        let is_running = slot::holder(&deployment.sql, slot).await?.is_some();
         if outcome.waiting == 0 || progress.elapsed() > if is_running { PATIENCE } else { RECONNECTING } {
             return Ok(outcome);
         }

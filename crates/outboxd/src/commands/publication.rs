@@ -1,7 +1,5 @@
 use std::process::ExitCode;
 
-use outboxd_relay::setup::publication;
-
 use super::{ConfigFile, Consent, Output};
 
 #[derive(clap::Subcommand)]
@@ -20,12 +18,12 @@ pub(super) async fn execute(
     Command::Narrow { consent, output }: Command,
 ) -> anyhow::Result<ExitCode> {
     let deployment = file.connect().await?;
-    let old = deployment.ready_state().await?.publication;
+    let old = deployment.store().ready_state().await?.publication;
     consent.confirm(&format!(
         "Move from publication {old} to {}? The replay window starts afresh.",
         deployment.name
     ))?;
-    let next = publication::narrow(&deployment).await?;
+    let next = outboxd_ops::narrow(&deployment).await?;
     let text = format!(
         "The relay moves to publication {} once it has passed {}. Keep {old} until `outboxd status` shows the new one.",
         next.name, next.at

@@ -1,7 +1,7 @@
 use std::process::ExitCode;
 
-use outboxd_relay::printable;
-use outboxd_relay::recover::{self, Estimate, Published, Recovery, Report};
+use outboxd_ops::recover::{self, Estimate, Published, Recovery, Report};
+use outboxd_router::printable;
 use serde_json::json;
 
 use super::{ConfigFile, Consent, Output};
@@ -27,8 +27,8 @@ pub(super) struct Args {
 pub(super) async fn execute(file: &ConfigFile, args: Args) -> anyhow::Result<ExitCode> {
     let deployment = file.connect().await?;
     let Some(recovery) = Recovery::prepare(deployment.duplicate().await?, args.only.as_deref()).await? else {
-        let state = deployment.ready_state().await?;
-        let waiting = state.backfill_total.saturating_sub(state.progress.backfill);
+        let state = deployment.store().ready_state().await?;
+        let waiting = state.backfill_left();
         let text = format!("There is no gap, and nothing was changed.{}", still_waiting(waiting));
         args.output.print(&json!({ "gap": false, "waiting": waiting }), text)?;
         return Ok(ExitCode::SUCCESS);

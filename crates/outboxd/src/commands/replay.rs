@@ -1,8 +1,12 @@
 use std::num::NonZeroU32;
 use std::process::ExitCode;
 
-use outboxd_relay::replay::{self, Bound, Prefix, Replay, Request, Selection, Span, Summary, Unfinished};
-use outboxd_relay::{Deployment, printable};
+use outboxd_checkpoint::Hold;
+use outboxd_ops::past::hold;
+use outboxd_ops::past::request::{Bound, Prefix, Request, Selection, Span};
+use outboxd_ops::replay::{Replay, Summary, Unfinished};
+use outboxd_relay::Deployment;
+use outboxd_router::printable;
 use serde_json::json;
 
 use super::span::{self, Moment, Start};
@@ -157,9 +161,9 @@ fn print_summary(summary: &Summary, args: &Args, unfinished: Option<&Unfinished>
 }
 
 async fn release(deployment: &Deployment, args: &Args) -> anyhow::Result<ExitCode> {
-    deployment.ready_state().await?;
-    let holds = replay::standing(deployment).await?;
-    let describe = |hold: &replay::Hold| {
+    deployment.store().ready_state().await?;
+    let holds = hold::standing(deployment).await?;
+    let describe = |hold: &Hold| {
         let topics =
             hold.topics.as_ref().map_or_else(|| "every topic".to_owned(), |topics| topics.join(", "));
         printable(format!("{topics}: held for {}", hold.reason).as_bytes())
@@ -169,10 +173,12 @@ async fn release(deployment: &Deployment, args: &Args) -> anyhow::Result<ExitCod
         let risk =
             "Give that up? A half-replayed topic keeps old records last, and a compacted one stale values.";
         args.consent.confirm(&format!("{list}\n{risk}"))?;
-        replay::release_all(deployment).await?;
+        hold::release_all(deployment).await?;
     }
     let text = if holds.is_empty() { "No topic is held.".to_owned() } else { format!("Released:\n{list}") };
-    args.output.print(&holds, text)?;
+    let json: Vec<_> =
+        holds.iter().map(|hold| json!({ "topics": hold.topics, "reason": hold.reason })).collect();
+    args.output.print(&json, text)?;
     Ok(ExitCode::SUCCESS)
 }
 

@@ -3,10 +3,10 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use outboxd_config::Config;
-use outboxd_relay::check::{self, Verdict};
-use outboxd_relay::metrics::{Metrics, Role};
-use outboxd_relay::{Deployment, Relay, monitor};
-
+use outboxd_engine::{Metrics, Role};
+use outboxd_ops::check::{self, Verdict};
+use outboxd_ops::recover::after_failover;
+use outboxd_relay::{Deployment, Monitor};
 use tokio::signal::unix::{Signal, SignalKind, signal};
 
 use super::ConfigFile;
@@ -16,15 +16,17 @@ use crate::{http, terminal};
 const ROLE_POLL: Duration = Duration::from_millis(250);
 
 pub(super) async fn execute(file: &ConfigFile) -> anyhow::Result<ExitCode> {
-    let (config, metrics, stop) = (file.load()?, Arc::<Metrics>::default(), terminal::stop_signal()?);
+    let config = file.load()?;
+    let mut engine = outboxd_relay::engine(config.clone(), after_failover, terminal::stop_signal()?)?;
     if let Some(section) = &config.http {
-        tokio::spawn(http::serve(http::listen(section.listen).await?, metrics.clone()));
-        monitor::start(config.clone(), metrics.clone())?;
+        let listener = http::listen(section.listen).await?;
+        tokio::spawn(http::serve(listener, Monitor::start(config.clone(), engine.metrics.clone())?));
     }
     tokio::spawn(outlive_hangups(signal(SignalKind::hangup())?));
-    tokio::spawn(log_advice(config.clone(), metrics.clone()));
+    tokio::spawn(log_advice(config, engine.metrics.clone()));
     let traces = Traces::from_environment();
-    let outcome = Relay { config, metrics, tracer: traces.as_ref().map(Traces::tracer), stop }.run().await;
+    engine.tracer = traces.as_ref().map(Traces::tracer);
+    let outcome = engine.run().await;
     if let Some(traces) = traces {
         traces.flush();
     }

@@ -4,8 +4,8 @@ use std::time::Duration;
 
 use jiff::Timestamp;
 use outboxd_config::parse_duration;
+use outboxd_ops::past::request::Bound;
 use outboxd_relay::Deployment;
-use outboxd_relay::replay::{self, Bound};
 
 #[derive(clap::Args)]
 #[group(id = "start", multiple = true)]
@@ -51,8 +51,6 @@ pub(super) async fn bound(
     Ok(match moment {
         None => position,
         Some(Moment::At(time)) => Some(Bound::Time(time)),
-        Some(Moment::Ago(duration)) => {
-            Some(Bound::Time(replay::now(deployment).await?.checked_sub(duration)?))
-        }
+        Some(Moment::Ago(duration)) => Some(Bound::Time(deployment.now().await?.checked_sub(duration)?)),
     })
 }

@@ -4,9 +4,10 @@ use std::time::Duration;
 
 use bytesize::ByteSize;
 use jiff::{SignedDuration, Timestamp};
-use outboxd_relay::status::{Details, Phase, Status};
+use outboxd_ops::status::{Details, Phase, Status};
+use outboxd_relay::Deployment;
 use outboxd_relay::window::{Closed, Reach, Window};
-use outboxd_relay::{Deployment, printable};
+use outboxd_router::printable;
 
 use super::ConfigFile;
 use crate::terminal;

@@ -2,7 +2,7 @@ use std::num::NonZeroU64;
 use std::ops::ControlFlow;
 use std::process::ExitCode;
 
-use outboxd_relay::{Event, Scratch};
+use outboxd_engine::{Event, Scratch};
 
 use super::ConfigFile;
 use crate::record::Routed;
@@ -34,7 +34,7 @@ pub(super) async fn execute(file: &ConfigFile, Args { limit, json }: Args) -> an
             false => ControlFlow::Continue(()),
         }
     };
-    outboxd_relay::tail(&deployment, &terminal::stop_signal()?, show).await?;
+    outboxd_ops::tail(&deployment, &terminal::stop_signal()?, show).await?;
     written?;
     Ok(ExitCode::SUCCESS)
 }

@@ -1,7 +1,7 @@
 use std::process::ExitCode;
 
-use outboxd_relay::printable;
-use outboxd_relay::teardown::{Left, Plan, Teardown};
+use outboxd_ops::teardown::{Left, Plan, Teardown};
+use outboxd_router::printable;
 
 use super::{ConfigFile, Consent, Output};
 use crate::terminal;
@@ -23,7 +23,7 @@ pub(super) struct Args {
 pub(super) async fn execute(file: &ConfigFile, args: Args) -> anyhow::Result<ExitCode> {
     let deployment = file.connect().await?;
     let name = deployment.name.clone();
-    let Some(state) = deployment.state().await? else {
+    let Some(state) = deployment.store().state().await? else {
         let text = format!("Pipeline {name} is not set up, so there is nothing to remove.");
         args.output.print(&Plan::default(), text)?;
         return Ok(ExitCode::SUCCESS);

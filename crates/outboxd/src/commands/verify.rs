@@ -1,7 +1,7 @@
 use std::process::ExitCode;
 
 use outboxd_config::Delivery;
-use outboxd_relay::verify::{Audit, Example, Finding, Report, Request};
+use outboxd_ops::verify::{Audit, Example, Finding, Report, Request};
 
 use super::span::Start;
 use super::{ConfigFile, Consent, Output};

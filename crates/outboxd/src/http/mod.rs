@@ -14,8 +14,10 @@ use hyper::server::conn::http1;
 use hyper::service::service_fn;
 use hyper::{Method, Response, StatusCode};
 use hyper_util::rt::TokioIo;
-use outboxd_relay::metrics::{Metrics, Role};
-use outboxd_relay::{Error, printable};
+use outboxd_base::Error;
+use outboxd_engine::Role;
+use outboxd_relay::Monitor;
+use outboxd_router::printable;
 use tokio::net::{TcpListener, TcpStream};
 use tokio::task::JoinSet;
 use tokio::time::{sleep, timeout};
@@ -37,7 +39,7 @@ pub(crate) async fn listen(address: SocketAddr) -> anyhow::Result<TcpListener> {
     Ok(listener)
 }
 
-pub(crate) async fn serve(listener: TcpListener, metrics: Arc<Metrics>) {
+pub(crate) async fn serve(listener: TcpListener, monitor: Arc<Monitor>) {
     let mut connections = JoinSet::new();
     loop {
         // Finished connections count until they are joined, which then takes no time.
@@ -46,32 +48,32 @@ pub(crate) async fn serve(listener: TcpListener, metrics: Arc<Metrics>) {
         }
         match listener.accept().await {
             Ok((socket, _)) => {
-                _ = connections.spawn(timeout(CONNECTION_TIMEOUT, answer(socket, metrics.clone())))
+                _ = connections.spawn(timeout(CONNECTION_TIMEOUT, answer(socket, monitor.clone())))
             }
             Err(_) => sleep(ACCEPT_RETRY).await,
         }
     }
 }
 
-async fn answer(socket: TcpStream, metrics: Arc<Metrics>) -> hyper::Result<()> {
+async fn answer(socket: TcpStream, monitor: Arc<Monitor>) -> hyper::Result<()> {
     let service = service_fn(|request| {
-        std::future::ready(Ok::<_, Infallible>(respond(request.method(), request.uri().path(), &metrics)))
+        std::future::ready(Ok::<_, Infallible>(respond(request.method(), request.uri().path(), &monitor)))
     });
     let mut server = http1::Builder::new();
     server.keep_alive(false).half_close(true).max_buf_size(MAX_REQUEST_BYTES);
     server.serve_connection(TokioIo::new(socket), service).await
 }
 
-fn respond(method: &Method, path: &str, metrics: &Metrics) -> Response<String> {
+fn respond(method: &Method, path: &str, monitor: &Monitor) -> Response<String> {
     let (status, kind, body) = match path {
         _ if !matches!(*method, Method::GET | Method::HEAD) => {
             (StatusCode::METHOD_NOT_ALLOWED, TEXT, "everything here is read-only\n".into())
         }
         "/" => (StatusCode::OK, "text/html; charset=utf-8", include_str!("page.html").into()),
         "/page.js" => (StatusCode::OK, "text/javascript; charset=utf-8", include_str!("page.js").into()),
-        "/metrics" => (StatusCode::OK, "text/plain; version=0.0.4; charset=utf-8", metrics.encode()),
+        "/metrics" => (StatusCode::OK, "text/plain; version=0.0.4; charset=utf-8", monitor.encode()),
         "/healthz" => (StatusCode::OK, TEXT, "ok\n".into()),
-        "/readyz" => match metrics.readiness() {
+        "/readyz" => match monitor.readiness() {
             Ok(Role::Standby) => (StatusCode::OK, TEXT, "standby\n".into()),
             Ok(_) => (StatusCode::OK, TEXT, "leader\n".into()),
             Err(reason) => (StatusCode::SERVICE_UNAVAILABLE, TEXT, printable(reason.as_bytes()) + "\n"),

@@ -2,18 +2,15 @@
 
 use std::time::Duration;
 
-use rdkafka::error::RDKafkaErrorCode::{self, *};
-use rdkafka::producer::Producer as _;
-
 use super::{InFlight, Oldest, Publisher};
-use crate::{Error, Outage, Placement};
+use crate::{Blame, Error, Failure, Outage, Placement, Transport};
 
 /// How long Kafka may leave the oldest record unacknowledged, plus a second for each MiB in flight.
 const STALL: Duration = Duration::from_secs(15);
 /// The same where the metadata shows its partition to be unavailable. An election takes far less.
 const OUTAGE_STALL: Duration = Duration::from_secs(5);
 
-impl Publisher {
+impl<T: Transport> Publisher<T> {
     /// After a failure: whether it lay with a topic, a partition or a record. A standby would then do no
     /// better than this process, which has the [`crate::Precautions`].
     pub fn is_topics_fault(&self) -> bool {
@@ -23,49 +20,37 @@ impl Publisher {
     /// After [`Self::abandon`]: whether on each partition the acknowledged records all came before the
     /// others. Only then does resending just the others keep their order.
     pub fn acknowledged_in_order(&self) -> bool {
-        let unanswered = self.in_flight.iter().map(|(ticket, sent)| (*ticket, sent.placement));
+        let unanswered = self.in_flight.iter().map(|(_, sent)| (sent.ticket, sent.placement));
         unanswered.chain(self.failed.iter().copied()).all(|(ticket, Placement { topic, partition, .. })| {
-            self.topics.all[topic].partitions[partition as usize].last_acknowledged < Some(ticket)
+            self.metadata.topics[topic].partitions[partition as usize].last_acknowledged < Some(ticket)
         })
     }
 
-    pub(super) fn handle_failure(&mut self, sent: &InFlight, code: RDKafkaErrorCode) -> Error {
+    pub(super) fn handle_failure(&mut self, sent: &InFlight, Failure { blame, reason }: Failure) -> Error {
         self.failed.push((sent.ticket, sent.placement));
-        let topic = &self.topics.all[sent.placement.topic];
-        let (cause, reason) = match code {
-            Inconsistent => {
-                (code, "it was reported as delivered without an offset, which proves nothing".to_owned())
+        let topic = &self.metadata.topics[sent.placement.topic];
+        match sent.digest.filter(|_| topic.isolated > 0) {
+            _ if blame != Blame::Batch => {}
+            Some(digest) => {
+                _ = self
+                    .precautions
+                    .refusals
+                    .insert(digest, format!("topic {} refused it: {reason}", topic.name))
             }
-            PurgeQueue | PurgeInflight => {
-                self.producer.client.client().fatal_error().unwrap_or((code, code.to_string()))
-            }
-            _ => (code, code.to_string()),
-        };
-        if is_refusal(code) {
-            match sent.digest.filter(|_| topic.suspicion > 0) {
-                Some(digest) => {
-                    self.precautions.convict(digest, format!("topic {} refused it: {reason}", topic.name))
-                }
-                None => self.precautions.suspect(&topic.name, topic.unsettled),
-            }
+            None => _ = self.precautions.to_isolate.insert(topic.name.clone(), topic.unsettled),
         }
-        // A topic that has been created again expects sequence numbers to start from zero.
-        let has_gone = matches!(
-            cause,
-            UnknownTopic | UnknownPartition | UnknownTopicOrPartition | OutOfOrderSequenceNumber
-        );
-        self.is_topics_fault.get_or_insert(has_gone || is_refusal(cause) || cause == GaplessGuarantee);
+        self.is_topics_fault.get_or_insert(blame != Blame::Other);
         Error::Delivery { topic: topic.name.clone(), reason }
     }
 
-    /// librdkafka retries for ever, and cannot take back one partition's records. So where waiting would
+    /// The transport retries for ever, and cannot take back one partition's records. So where waiting would
     /// hold up the other partitions, the whole producer has to go.
     pub(super) fn ensure_worth_waiting(
         &mut self,
         Oldest { placement, since, .. }: Oldest,
     ) -> Result<(), Error> {
         let (topic, partition, waited) =
-            (&self.topics.all[placement.topic], placement.partition, self.now - since);
+            (&self.metadata.topics[placement.topic], placement.partition, self.now - since);
         // A leader that is silent only to us is a reason to let a standby try.
         let outage =
             topic.partitions[partition as usize].outage.filter(|it| !matches!(it, Outage::SilentLeader(_)));
@@ -82,7 +67,7 @@ impl Publisher {
         }
         self.is_topics_fault.get_or_insert(known_cause.is_some());
         let reason = known_cause.unwrap_or_else(|| {
-            let trouble = self.producer.context().trouble().map(|trouble| format!(" ({})", trouble.reason));
+            let trouble = self.metadata.transport.trouble().map(|trouble| format!(" ({trouble})"));
             format!(
                 "partition {partition} acknowledged nothing for {patience:?}{}",
                 trouble.unwrap_or_default()
@@ -90,16 +75,4 @@ impl Publisher {
         });
         Err(Error::Delivery { topic: topic.name.clone(), reason })
     }
-}
-
-/// Whether the broker has refused a batch for what one of its records holds.
-fn is_refusal(code: RDKafkaErrorCode) -> bool {
-    matches!(
-        code,
-        MessageSizeTooLarge
-            | MessageBatchTooLarge
-            | InvalidRecord
-            | InvalidDifferentRecord
-            | InvalidTimestamp
-    )
 }

@@ -5,15 +5,17 @@
 use std::collections::BTreeMap;
 
 use jiff::Timestamp;
+use outboxd_base::{Error, Result};
 use outboxd_config::Source;
 use outboxd_connect::quote_ident;
+use outboxd_engine::State;
 use outboxd_router::Accepted;
+use outboxd_source::catalog::{Table, TableColumn};
+use outboxd_source::checks::clock;
+use outboxd_source::{Outbox, Outboxes};
 use serde::{Deserialize, Serialize};
-use tokio_postgres::types::Json;
 
-use crate::catalog::{Table, TableColumn};
-use crate::setup::{self, clock};
-use crate::{Deployment, Outbox, Outboxes, Result, window};
+use crate::{Deployment, window};
 
 type Filter = BTreeMap<String, Accepted>;
 
@@ -42,8 +44,8 @@ enum Earlier {
 }
 
 impl Start {
-    pub(crate) async fn load(deployment: &Deployment, table: &Table) -> Result<Option<Self>> {
-        Ok(Self::find(&load_all(deployment).await?.unwrap_or_default(), table).cloned())
+    pub(crate) fn load(state: &State, table: &Table) -> Result<Option<Self>> {
+        Ok(Self::find(&load_all(state)?.unwrap_or_default(), table).cloned())
     }
 
     fn find<'a>(starts: &'a [Self], table: &Table) -> Option<&'a Self> {
@@ -66,7 +68,7 @@ impl Start {
             (Earlier::PassedOver, _) => window::ALL_ROWS.to_owned(),
             (Earlier::Picked(Some(pending)), _) if picked_all(pending) => return "false".to_owned(),
             (_, None) => return "false".to_owned(),
-            (_, Some(_)) => setup::pending(outbox),
+            (_, Some(_)) => outbox.pending(),
         };
         format!(
             "{wanted} AND CASE WHEN {} THEN {} < '{}'::timestamptz::{} ELSE {} END",
@@ -80,17 +82,15 @@ impl Start {
 }
 
 /// `None` until this version has led a pipeline that version 0.1 set up.
-async fn load_all(deployment: &Deployment) -> Result<Option<Vec<Start>>> {
-    let query = "SELECT table_starts FROM outboxd.pipeline WHERE name = $1";
-    let starts: Option<Json<_>> = deployment.sql.query_one_scalar(query, &[&deployment.name]).await?;
-    Ok(starts.map(|Json(starts)| starts))
+fn load_all(state: &State) -> Result<Option<Vec<Start>>> {
+    Option::deserialize(&state.table_starts).map_err(Error::damaged)
 }
 
 /// Brings the record up to date with the configuration. Call this with the set-up lock, once every table's
 /// pending rows are staged and before any event is routed.
-pub(crate) async fn record(deployment: &Deployment, outboxes: &Outboxes) -> Result<()> {
+pub(crate) async fn record(deployment: &Deployment, state: &State, outboxes: &Outboxes) -> Result<()> {
     let sql = &deployment.sql;
-    let stored = load_all(deployment).await?;
+    let stored = load_all(state)?;
     let row =
         sql.query_one("SELECT now(), pg_snapshot_xmax(pg_current_snapshot())::text::bigint", &[]).await?;
     let (at, xid) = (row.try_get(0)?, row.try_get(1)?);
@@ -119,15 +119,14 @@ pub(crate) async fn record(deployment: &Deployment, outboxes: &Outboxes) -> Resu
         });
     }
     if stored.as_ref() != Some(&starts) {
-        let update = "UPDATE outboxd.pipeline SET table_starts = $2 WHERE name = $1";
-        sql.execute(update, &[&deployment.name, &Json(starts)]).await?;
+        deployment.store().set_table_starts(&serde_json::json!(starts)).await?;
     }
     Ok(())
 }
 
 /// What can still be known about a table that version 0.1 began to relay.
 async fn inherit(deployment: &Deployment, outbox: &Outbox, mut start: Start) -> Result<Start> {
-    let Deployment { sql, config, name } = deployment;
+    let Deployment { sql, config, .. } = deployment;
     start.earlier_rows = match clock::find(sql, outbox).await? {
         Some(_) => Earlier::PassedOver,
         None => Earlier::Unknown,
@@ -138,13 +137,10 @@ async fn inherit(deployment: &Deployment, outbox: &Outbox, mut start: Start) -> 
     }
     // One of several tables may have joined at any time, but a single one came with the first checkpoint.
     // The transaction that wrote that checkpoint began after the slot's snapshot.
-    if config.outboxes.iter().filter(|it| matches!(it.source, Source::Table(_))).count() == 1 {
-        let first = "SELECT stored_at, oldest + ((xmin::text::bigint - oldest) & 4294967295)
-            FROM outboxd.checkpoint, LATERAL (SELECT sample_xmin::text::bigint) sample(oldest)
-            WHERE pipeline = $1 ORDER BY seq LIMIT 1";
-        if let Some(row) = sql.query_opt(first, &[name]).await? {
-            (start.at, start.xid) = (row.try_get(0)?, start.xid.min(row.try_get(1)?));
-        }
+    if config.outboxes.iter().filter(|it| matches!(it.source, Source::Table(_))).count() == 1
+        && let Some((at, xid)) = deployment.store().first_checkpoint().await?
+    {
+        (start.at, start.xid) = (at, start.xid.min(xid));
     }
     Ok(start)
 }

@@ -6,20 +6,21 @@
 use std::time::{Duration, Instant};
 
 use futures_util::future::join_all;
-use outboxd_checkpoint::history;
+use outboxd_base::Result;
 use outboxd_config::{self as config, AfterPublish};
 use outboxd_decoder::System;
+use outboxd_engine::alarms::{Alarms, Cause};
 use outboxd_router::printable;
+use outboxd_source::Outbox;
+use outboxd_source::checks::clock;
 use tokio::time::sleep;
 use tokio_postgres::Client;
 use tokio_postgres::types::Type;
 
 use super::start::Start;
-use super::{IN_BACKGROUND, ON_PAGES, Settled, marking_clears_pending, of_table, page, row_key};
-use crate::alarms::{Alarms, Cause};
-use crate::setup::{self, clock};
+use super::{IN_BACKGROUND, ON_PAGES, Settled, marking_clears_pending, page, row_key};
+use crate::Deployment;
 use crate::window::{self, LogPoint};
-use crate::{Deployment, Outbox, Result};
 
 /// The pause between looks doubles from the first to the usual one.
 const FIRST_PAUSE: Duration = Duration::from_secs(1);
@@ -88,20 +89,16 @@ async fn look(
         return Ok(Finding::Stranded(format!("{fault}. Until then nothing is pruned. {HOW_TO_SEND}")));
     }
 
-    let (ours, is_marked) = (of_table(&deployment.name, table), marking_clears_pending(outbox));
+    let (store, is_marked) = (deployment.store(), marking_clears_pending(outbox));
     let (suspect, sent) = if is_marked {
-        if sql
-            .query_one_scalar(&format!("SELECT EXISTS (SELECT FROM outboxd.unmarked WHERE {ours})"), &[])
-            .await?
-        {
+        if store.count_marks(Some(&table.name)).await? > 0 {
             return Ok(Finding::Unknown);
         }
-        (format!("{} NOT IN (SELECT row_key FROM outboxd.dropped WHERE {ours})", row_key(table)), 0)
+        (store.is_not_dropped(&table.name, &row_key(table)), 0)
     } else {
         // Sent rows stay pending here. But if more predate the first start than it sent, some were not sent.
-        let is_unchanged =
-            Start::load(&deployment, table).await?.is_some_and(|it| it.had_same_pending(outbox));
-        let first = history::list(sql, &deployment.name).await?.pop();
+        let is_unchanged = Start::load(state, table)?.is_some_and(|it| it.had_same_pending(outbox));
+        let first = deployment.store().history().await?.pop();
         let Some(first) = first.filter(|_| !is_unchanged && !state.slot_adopted) else {
             return Ok(Finding::NothingEver);
         };
@@ -130,7 +127,7 @@ async fn has_more_than(
     let query = format!(
         "SELECT count(*) FROM (SELECT FROM {} WHERE {ON_PAGES} AND {} AND {} LIMIT $3) found",
         settled.table.name,
-        setup::pending(&settled.outbox),
+        settled.outbox.pending(),
         settled.meeting(condition),
     );
     let (mut from, mut step) = (0, (FIRST_PAGES / settled.partitions as i64).max(1));

@@ -1,78 +1,13 @@
-//! What must hold before anything is created. Each check changes nothing.
+//! What must hold of a pipeline as a whole before its first start. No check changes anything.
 
+use outboxd_base::{Error, Result};
 use outboxd_checkpoint::migrations;
-use outboxd_router::{Content, Template};
-use tokio_postgres::Client;
+use outboxd_engine::{Slot, State};
+use outboxd_source::checks::ensure_pending_is_known;
+use outboxd_source::guard::Fingerprint;
+use outboxd_source::{Outboxes, ids, publication};
 
-pub use super::clock::ensure_pending_ignores_clock;
-pub use super::large_objects::ensure_payload_is_inline;
-use super::{pending, planned_publication, planned_slot, publication};
-use crate::guard::Fingerprint;
-use crate::outbox::reading_error;
-use crate::slot::Slot;
-use crate::{Deployment, Error, Outbox, Outboxes, Result, ids, marking};
-
-pub async fn ensure_logical(sql: &Client) -> Result<()> {
-    let level: String = sql.query_one_scalar("SELECT current_setting('wal_level')", &[]).await?;
-    if level == "logical" {
-        return Ok(());
-    }
-    Err(Error::Config(format!(
-        "wal_level is {level}; run ALTER SYSTEM SET wal_level = logical and restart Postgres \
-         (RDS and Aurora: rds.logical_replication = 1; Cloud SQL: cloudsql.logical_decoding = on)"
-    )))
-}
-
-/// Whether a new pipeline's outbox is as it was meant to be, and can work.
-pub(crate) async fn ensure_fit(sql: &Client, outbox: &Outbox) -> Result<()> {
-    ensure_columns_are_in_braces(outbox)?;
-    ensure_statements_work(sql, outbox).await?;
-    ensure_pending_ignores_clock(sql, outbox).await?;
-    ensure_payload_is_inline(sql, outbox).await
-}
-
-/// `value = "payload"` is a valid template, and would send that word in place of every event.
-fn ensure_columns_are_in_braces(outbox: &Outbox) -> Result<()> {
-    let (mapping, shape) = (&outbox.config.mapping, outbox.current_shape()?);
-    for (key, content) in [("key", mapping.key.as_ref()), ("value", Some(&mapping.value))] {
-        if let Some(Content::Template(template)) = content
-            && let Some(column) = shape.columns.iter().find(|column| column.name == template.as_str())
-        {
-            return Err(Error::Config(format!(
-                "outbox {}: `{key}` is the same text for every event; put the column in braces: {}",
-                outbox.name,
-                Template::column(&column.name).as_str()
-            )));
-        }
-    }
-    Ok(())
-}
-
-/// Tries `pending`, `order_by` and `after_publish` on no rows.
-async fn ensure_statements_work(sql: &Client, outbox: &Outbox) -> Result<()> {
-    if outbox.table.is_some() {
-        let query = format!("{} LIMIT 0", outbox.query(&pending(outbox)));
-        sql.query_typed(&query, &[]).await.map_err(|error| match error.code().map(|code| code.code()) {
-            Some("42501") => reading_error(&outbox.name, error),
-            _ => Error::from(error).context(format!("pending or order_by does not fit {}", outbox.name)),
-        })?;
-    }
-    marking::ensure_possible(sql, outbox).await?;
-    crate::pruning::ensure_possible(sql, outbox).await
-}
-
-/// For a table that is new to the pipeline. Either guess about existing rows would resend history or drop events.
-pub async fn ensure_pending_is_known(sql: &Client, outbox: &Outbox) -> Result<()> {
-    ensure_pending_ignores_clock(sql, outbox).await?;
-    if outbox.config.pending.is_some() || !has_rows(sql, outbox).await? {
-        return Ok(());
-    }
-    Err(Error::Config(format!(
-        "{} already holds rows; say in its [[outbox]] which of them to publish: \
-         pending = \"published_at IS NULL\" or another condition, \"true\" for all, or \"false\" for none",
-        outbox.name
-    )))
-}
+use crate::Deployment;
 
 /// Whether a first start can create, or adopt, its slot and publication. `slot` is the planned one.
 pub async fn ensure_startable(
@@ -80,7 +15,7 @@ pub async fn ensure_startable(
     outboxes: &Outboxes,
     slot: Option<&Slot>,
 ) -> Result<()> {
-    let (name, publication) = (planned_slot(deployment), planned_publication(deployment));
+    let (name, publication) = (deployment.planned_slot(), deployment.planned_publication());
     let named = deployment.config.postgres.slot.is_some();
     ensure_not_moved(deployment).await?;
     ids::ensure_no_clash(&deployment.sql, outboxes, &Fingerprint::default()).await?;
@@ -117,21 +52,21 @@ pub async fn ensure_startable(
         }
     }
     if has_publication {
-        publication::ensure_complete(deployment, publication).await?;
+        deployment.ensure_published(publication).await?;
     }
     ensure_state_is_private(deployment).await
 }
 
 /// The default name follows the database's. So in a renamed or restored database the relay would
 /// overlook its own state, and start afresh past a gap.
-pub(crate) async fn ensure_not_moved(deployment: &Deployment) -> Result<()> {
+pub async fn ensure_not_moved(deployment: &Deployment) -> Result<()> {
     if deployment.config.name.is_some() || migrations::version(&deployment.sql).await? == 0 {
         return Ok(());
     }
-    let outboxes = Outboxes::resolve(&deployment.sql, &deployment.config).await?;
-    let tables: Vec<_> = outboxes.tables().map(|(_, table)| &table.name).collect();
-    let query = "SELECT min(name) FROM outboxd.pipeline WHERE name <> $1 AND fingerprint -> 'tables' ?| $2";
-    match deployment.sql.query_one_scalar::<Option<String>, _>(query, &[&deployment.name, &tables]).await? {
+    let outboxes = deployment.outboxes().await?;
+    let shares_a_table =
+        |other: &State| outboxes.tables().any(|(_, it)| other.fingerprint["tables"].get(&it.name).is_some());
+    match deployment.store().others().await?.into_iter().find(shares_a_table).map(|other| other.name) {
         None => Ok(()),
         Some(other) => Err(Error::Config(format!(
             "pipeline {other} already relays these tables, perhaps from when the database had another name; \
@@ -148,7 +83,7 @@ pub async fn ensure_state_is_private(deployment: &Deployment) -> Result<()> {
     let others = "SELECT string_agg(quote_ident(pubname), ', ') FROM pg_publication WHERE puballtables AND pubname <> $1";
     match deployment
         .sql
-        .query_one_scalar::<Option<String>, _>(others, &[&planned_publication(deployment)])
+        .query_one_scalar::<Option<String>, _>(others, &[&deployment.planned_publication()])
         .await?
     {
         None => Ok(()),
@@ -158,10 +93,4 @@ pub async fn ensure_state_is_private(deployment: &Deployment) -> Result<()> {
              then set postgres.share_state = true"
         ))),
     }
-}
-
-pub(super) async fn has_rows(sql: &Client, outbox: &Outbox) -> Result<bool> {
-    let Some(table) = &outbox.table else { return Ok(false) };
-    let query = format!("SELECT EXISTS (SELECT FROM {})", table.name);
-    sql.query_one_scalar(&query, &[]).await.map_err(|error| reading_error(&table.name, error))
 }

@@ -1,11 +1,12 @@
 //! The rights that setting up takes, each with the SQL that grants it.
 
+use outboxd_base::{Error, Result};
 use outboxd_checkpoint::migrations;
+use outboxd_source::{Outbox, publication};
 
-use super::{planned_publication, publication};
-use crate::{Deployment, Error, Outbox, Result};
+use crate::Deployment;
 
-pub(crate) async fn ensure_state_is_writable(deployment: &Deployment) -> Result<()> {
+pub async fn ensure_state_is_writable(deployment: &Deployment) -> Result<()> {
     let query = "SELECT quote_ident(current_user) FROM pg_namespace n WHERE nspname = 'outboxd' AND (
         NOT has_schema_privilege(n.oid, 'USAGE') OR EXISTS (
             SELECT FROM pg_class c, unnest(ARRAY['SELECT', 'INSERT', 'UPDATE', 'DELETE']) privilege
@@ -20,7 +21,7 @@ pub(crate) async fn ensure_state_is_writable(deployment: &Deployment) -> Result<
     }
 }
 
-pub(crate) async fn ensure_may_create(deployment: &Deployment, has_publication: bool) -> Result<()> {
+pub async fn ensure_may_create(deployment: &Deployment, has_publication: bool) -> Result<()> {
     let query = "SELECT quote_ident(current_user), quote_ident(current_database()),
         has_database_privilege(current_database(), 'CREATE'),
         (SELECT has_schema_privilege(oid, 'CREATE') FROM pg_namespace WHERE nspname = 'outboxd')";
@@ -41,14 +42,14 @@ pub(crate) async fn ensure_may_create(deployment: &Deployment, has_publication: 
 }
 
 /// Only a table's owner may put it in a publication.
-pub(crate) async fn ensure_owned(deployment: &Deployment, outbox: &Outbox) -> Result<()> {
+pub async fn ensure_owned(deployment: &Deployment, outbox: &Outbox) -> Result<()> {
     let Some(table) = &outbox.table else { return Ok(()) };
     let query =
         "SELECT relowner::regrole::text FROM pg_class WHERE oid = $1 AND NOT pg_has_role(relowner, 'USAGE')";
     let Some(owner) = deployment.sql.query_opt_scalar::<String, _>(query, &[&table.oid]).await? else {
         return Ok(());
     };
-    let statement = publication::definition(planned_publication(deployment), &[&table.name]);
+    let statement = publication::definition(deployment.planned_publication(), &[&table.name]);
     Err(Error::Config(format!(
         "only its owner, {owner}, can publish {}; as that role, run {statement}",
         table.name

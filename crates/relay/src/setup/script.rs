@@ -1,12 +1,13 @@
 //! Everything that needs more rights than the relay's own, as one SQL script.
 
+use outboxd_base::Result;
 use outboxd_checkpoint::migrations;
 use outboxd_config::{AfterPublish, Source};
 use outboxd_connect::quote_ident;
+use outboxd_source::catalog::Table;
+use outboxd_source::{checks, publication};
 
-use super::{checks, planned_publication, publication};
-use crate::catalog::Table;
-use crate::{Deployment, Result};
+use crate::Deployment;
 
 /// Leaves out what exists already. The relay's role is the one that `deployment` is connected as.
 /// `create_table` is the SQL for an outbox that does not exist yet.
@@ -55,7 +56,7 @@ pub async fn script(deployment: &Deployment, create_table: Option<&str>) -> Resu
             .push(format!("GRANT USAGE ON SCHEMA {schema} TO {role};\nGRANT {rights} ON {table} TO {role};"));
         tables.push(table);
     }
-    let name = planned_publication(deployment);
+    let name = deployment.planned_publication();
     if !publication::exists(sql, name).await? {
         let definition =
             publication::definition(name, &tables.iter().map(String::as_str).collect::<Vec<_>>());

@@ -3,27 +3,29 @@
 //! The state knows every outbox of the pipeline. A relay whose file lacks one would confirm positions past
 //! its events, as an old replica would in a rolling deployment. So the set shrinks only when someone says so.
 
-use outboxd_checkpoint::State;
+use outboxd_base::{Error, Result};
+use outboxd_checkpoint::Store;
 use outboxd_config::Source;
-use outboxd_connect::{Sql, quote_ident};
-use tokio_postgres::Client;
-use tokio_postgres::types::Json;
+use outboxd_connect::Sql;
+use outboxd_engine::State;
+use outboxd_router::printable;
+use outboxd_source::catalog::Table;
+use outboxd_source::guard::Fingerprint;
+use outboxd_source::{Feed, Outbox, Outboxes, Streamed, checks, ids, publication, slot};
 
-use super::{checks, may_have_pending, publication, stage_pending, temporary_slot};
-use crate::backfill::Streamed;
-use crate::catalog::Table;
-use crate::guard::Fingerprint;
-use crate::{Deployment, Error, Outbox, Outboxes, Result, ids, printable};
+use super::{may_have_pending, stage_pending};
+use crate::Deployment;
 
 /// A stored fingerprint, under the names that its tables have in the configuration now.
-pub(crate) struct Known {
-    pub(crate) fingerprint: Fingerprint,
-    renamed: Vec<(String, String)>,
+pub struct Known {
+    pub fingerprint: Fingerprint,
+    /// The old and the new name of each table that has been renamed.
+    pub renamed: Vec<(String, String)>,
 }
 
 impl Known {
     /// Refuses a configuration that would skip a table's events by oversight.
-    pub(crate) async fn load(sql: &Sql, state: &State, outboxes: &Outboxes) -> Result<Self> {
+    pub async fn load(sql: &Sql, state: &State, outboxes: &Outboxes) -> Result<Self> {
         let (stored, publication) = (Fingerprint::stored(state)?, &state.publication);
         let (mut fingerprint, mut renamed) = (stored.clone(), Vec::new());
         for (name, watched) in stored.tables.iter().filter(|(name, _)| outboxes.get(name).is_none()) {
@@ -35,7 +37,7 @@ impl Known {
                 fingerprint.tables.insert(table.name.clone(), watched.clone());
                 renamed.push((name.clone(), table.name.clone()));
             } else if !state.forgotten.contains(name)
-                && is_published(sql, publication, by_name.unwrap_or(watched.oid)).await?
+                && publication::sends(sql, publication, by_name.unwrap_or(watched.oid)).await?
             {
                 return Err(left_out(name, "--table", name));
             }
@@ -49,18 +51,6 @@ impl Known {
             }
         }
         Ok(Self { fingerprint, renamed })
-    }
-
-    /// Moves what is stored about renamed tables to their new names.
-    pub(crate) async fn store_names(&self, sql: &Client, pipeline: &str) -> Result<()> {
-        for (from, to) in &self.renamed {
-            for table in ["backfill", "unmarked", "parked", "dropped"] {
-                let update =
-                    format!("UPDATE outboxd.{table} SET outbox = $3 WHERE pipeline = $1 AND outbox = $2");
-                sql.execute(&update, &[&pipeline, from, to]).await?;
-            }
-        }
-        Ok(())
     }
 }
 
@@ -76,39 +66,32 @@ pub(crate) async fn reconcile(deployment: &Deployment, state: &State, outboxes: 
         outboxes.tables().filter(|(_, table)| !fingerprint.tables.contains_key(&table.name)).collect();
     for (outbox, table) in &added {
         checks::ensure_pending_is_known(sql, outbox).await?;
-        if !state.publication_adopted && !is_member(sql, publication, table.oid).await? {
-            let statement =
-                format!("ALTER PUBLICATION {} ADD TABLE {}", quote_ident(publication), table.name);
-            sql.batch_execute(&statement).await.map_err(|error| Error::from(error).context(statement))?;
+        if !state.publication_adopted {
+            publication::add_table(sql, publication, table).await?;
         }
     }
     if !added.is_empty() {
-        for (name, watched) in publication::ensure_complete(deployment, publication).await?.tables {
+        for (name, watched) in deployment.ensure_published(publication).await?.tables {
             fingerprint.tables.entry(name).or_insert(watched);
         }
     }
 
     added.retain(|(outbox, _)| may_have_pending(outbox));
     let transaction = writer.sql.transaction().await?;
+    let store = Store { sql: transaction.client(), ..deployment.store() };
     if !added.is_empty() {
         let (added, from): (Vec<_>, _) =
             (added.iter().map(|(outbox, _)| *outbox).collect(), state.progress.position);
         let (mut connection, reader) = (deployment.replication().await?, deployment.replication().await?);
-        let created = temporary_slot(deployment, &mut connection).await?;
-        let feed = deployment
-            .read_log(reader, &state.slot, publication, from, outboxes, fingerprint.clone())
-            .await?;
-        let streamed = Streamed::read(feed, created.consistent_point, &added).await?;
-        stage_pending(deployment, &transaction, &created.snapshot, &added, publication, streamed).await?;
+        let created = slot::create_temporary(&deployment.sql, &mut connection).await?;
+        let feed =
+            Feed::open(sql, reader, (&state.slot, publication), from, outboxes, fingerprint.clone()).await?;
+        let streamed = Streamed::read(feed.until(created.consistent_point), &added).await?;
+        stage_pending(deployment, store, &created.snapshot, &added, publication, streamed).await?;
     }
-    known.store_names(transaction.client(), &deployment.name).await?;
-    // An outbox that has left the set needs no leave any more, and is protected again if it comes back.
+    store.rename_outboxes(&known.renamed).await?;
     let names: Vec<_> = outboxes.iter().map(|outbox| &*outbox.name).collect();
-    let update = "UPDATE outboxd.pipeline SET fingerprint = $2, prefixes = $3, term = 0,
-        forgotten = ARRAY(SELECT unnest(forgotten) INTERSECT SELECT unnest($4::text[])) WHERE name = $1";
-    transaction
-        .execute(update, &[&deployment.name, &Json(&fingerprint), &prefixes(outboxes), &names])
-        .await?;
+    store.set_outboxes(&fingerprint.json(), &prefixes(outboxes), &names).await?;
     Ok(transaction.commit().await?)
 }
 
@@ -117,19 +100,6 @@ pub(crate) fn agree(state: &State, fingerprint: &Fingerprint, outboxes: &Outboxe
     state.prefixes == prefixes(outboxes)
         && fingerprint.tables.len() == outboxes.tables().count()
         && outboxes.tables().all(|(_, table)| fingerprint.tables.contains_key(&table.name))
-}
-
-async fn is_member(sql: &Sql, publication: &str, table: u32) -> Result<bool> {
-    Ok(publication::Entry::find(sql, publication, table).await?.is_some())
-}
-
-/// Whether the publication sends the table's rows in any way: by its name, its schema or its partitions.
-async fn is_published(sql: &Sql, publication: &str, table: u32) -> Result<bool> {
-    let query = "SELECT EXISTS (
-        SELECT FROM pg_publication_tables JOIN pg_namespace n ON nspname = schemaname
-        JOIN pg_class c ON relnamespace = n.oid AND relname = tablename
-        WHERE pubname = $1 AND (c.oid = $2 OR $2 IN (SELECT relid::oid FROM pg_partition_ancestors(c.oid))))";
-    Ok(sql.query_one_scalar(query, &[&publication, &table]).await?)
 }
 
 fn prefixes(outboxes: &Outboxes) -> Vec<String> {
@@ -175,12 +145,4 @@ pub async fn stored_name(
             known.join(", ")
         )))),
     }
-}
-
-/// Lets a configuration leave the outbox out. It stays in the set until a relay without it leads.
-pub async fn forget(deployment: &Deployment, outbox: &str) -> Result<()> {
-    let update =
-        "UPDATE outboxd.pipeline SET forgotten = array_remove(forgotten, $2) || $2::text WHERE name = $1";
-    deployment.sql.execute(update, &[&deployment.name, &outbox]).await?;
-    Ok(())
 }

@@ -8,24 +8,22 @@
 //! Nobody streams from the trailing slot. A replay takes a temporary copy of it. Past the window
 //! only the table's rows are left, and [`committed_after`] says which of them may be wanted.
 
-mod recovered;
 mod rows;
 pub(crate) mod upkeep;
 
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use jiff::Timestamp;
-use outboxd_checkpoint::history::{self, Checkpoint};
-use outboxd_checkpoint::{State, read_lsn};
+use outboxd_base::{Error, Result, poll_until};
+use outboxd_checkpoint::{Checkpoint, Hold};
 use outboxd_decoder::Lsn;
-pub(crate) use recovered::Recovered;
+use outboxd_engine::{Slot, State};
+use outboxd_source::slot;
 pub(crate) use rows::written_since;
 pub use rows::{ALL_ROWS, LogPoint, committed_after};
 use serde::Serialize;
-use tokio_postgres::Client;
 
-use crate::slot::Slot;
-use crate::{Deployment, Error, Result};
+use crate::Deployment;
 
 const MOVE_PATIENCE: Duration = Duration::from_secs(30);
 
@@ -74,8 +72,8 @@ pub async fn status(deployment: &Deployment, state: &State) -> Result<Window> {
         Err(closed) => return Ok(Window::Closed(closed)),
     };
     let Some(from) = slot.confirmed else { return Ok(Window::Closed(Closed::NotMade)) };
-    let checkpoints = history::list(&deployment.sql, &deployment.name).await?;
-    let held_bytes = log_end(&deployment.sql).await?.since(slot.restart.unwrap_or(from));
+    let checkpoints = deployment.store().history().await?;
+    let held_bytes = slot::log_end(&deployment.sql).await?.since(slot.restart.unwrap_or(from));
     Ok(Window::Open(Reach { held_bytes, ..Reach::new(from, state, &checkpoints) }))
 }
 
@@ -95,29 +93,33 @@ impl Reach {
     }
 }
 
-/// The end of the log that a slot can read.
-pub(crate) async fn log_end(sql: &Client) -> Result<Lsn> {
-    let row = sql.query_typed_one("SELECT pg_current_wal_flush_lsn() AS lsn", &[]).await?;
-    Ok(read_lsn(&row, "lsn")?.unwrap_or_default())
-}
-
-pub(crate) fn is_off(deployment: &Deployment) -> bool {
+pub fn is_off(deployment: &Deployment) -> bool {
     let bounds = &deployment.config.replay;
     bounds.window.is_zero() || bounds.window_size == 0
 }
 
 /// Waits for a move of the window that has already begun.
-pub(crate) async fn await_rest(deployment: &Deployment) -> Result<()> {
-    let asked = Instant::now();
-    while let Ok(Slot { active_pid: Some(pid), .. }) = trailing_slot(deployment).await? {
-        if asked.elapsed() > MOVE_PATIENCE {
-            return Err(Error::Failed(format!(
-                "Postgres process {pid} has been moving the replay window for {MOVE_PATIENCE:?}; try again later"
-            )));
+pub async fn await_rest(deployment: &Deployment) -> Result<()> {
+    let mut mover = 0;
+    let is_at_rest = async || {
+        let active = trailing_slot(deployment).await?.ok().and_then(|slot| slot.active_pid);
+        Ok(active.inspect(|pid| mover = *pid).is_none().then_some(()))
+    };
+    poll_until(MOVE_PATIENCE, is_at_rest).await?.ok_or_else(|| {
+        Error::Failed(format!("Postgres process {mover} has been moving the replay window for {MOVE_PATIENCE:?}; try again later"))
+    })
+}
+
+/// The holds on at least one topic, oldest first, each knowing whether the window still has its start.
+pub async fn holds(deployment: &Deployment) -> Result<Vec<Hold>> {
+    let mut holds = deployment.store().holds().await?;
+    holds.retain(|hold| hold.topics.as_ref().is_none_or(|topics| !topics.is_empty()));
+    for hold in &mut holds {
+        if let Some(needed) = hold.start() {
+            hold.has_lost_start = start(deployment).await?.is_none_or(|window| window > needed.position.lsn);
         }
-        tokio::time::sleep(MOVE_PATIENCE / 300).await;
     }
-    Ok(())
+    Ok(holds)
 }
 
 /// Where the window starts, if there is one.
@@ -129,21 +131,19 @@ pub(crate) async fn start(deployment: &Deployment) -> Result<Option<Lsn>> {
 ///
 /// The slot itself can stand earlier, because it is a copy of the relay's, which lags behind the stored position.
 /// After a switch of publication or a recovery that earlier log cannot be replayed, so those store a floor.
-pub(crate) async fn trailing_slot(deployment: &Deployment) -> Result<Result<Slot, Closed>> {
+pub async fn trailing_slot(deployment: &Deployment) -> Result<Result<Slot, Closed>> {
     let (sql, name) = (&deployment.sql, deployment.replay_slot());
-    // The JSON form also reads state that no relay has upgraded yet.
-    let query = "SELECT EXISTS (SELECT FROM outboxd.pipeline WHERE slot = $1),
-        (SELECT count(*) FROM pg_replication_slots) >= current_setting('max_replication_slots')::int,
-        (SELECT (to_jsonb(p) ->> 'window_floor')::pg_lsn FROM outboxd.pipeline p WHERE name = $2) AS floor";
-    let row = sql.query_one(query, &[&name, &deployment.name]).await?;
-    let (is_a_pipelines, none_free): (bool, bool) = (row.try_get(0)?, row.try_get(1)?);
-    let floor = read_lsn(&row, "floor")?.unwrap_or_default();
-    Ok(match Slot::find(sql, &name).await? {
-        Some(slot) if is_a_pipelines || !slot.usable_here => Err(Closed::NameTaken { slot: name }),
+    let floor = deployment.store().column("window_floor").await?.unwrap_or_default();
+    let none_free =
+        "SELECT count(*) >= current_setting('max_replication_slots')::int FROM pg_replication_slots";
+    Ok(match slot::find(sql, &name).await? {
+        Some(slot) if !slot.usable_here || deployment.store().is_a_pipelines(&name).await? => {
+            Err(Closed::NameTaken { slot: name })
+        }
         _ if is_off(deployment) => Err(Closed::Off),
         Some(Slot { lost: Some(why), .. }) => Err(Closed::Lost { why }),
         Some(slot) => Ok(Slot { confirmed: slot.confirmed.map(|at| at.max(floor)), ..slot }),
-        None if none_free => Err(Closed::NoFreeSlot),
+        None if sql.query_one_scalar(none_free, &[]).await? => Err(Closed::NoFreeSlot),
         None => Err(Closed::NotMade),
     })
 }

@@ -4,11 +4,12 @@
 //! transaction that commits past the sample's position has an id at or above the sample's. Updates
 //! and rewrites only raise a row's id, and freezing keeps it, so the test errs towards extra rows.
 
-use outboxd_checkpoint::State;
-use outboxd_checkpoint::history::{self, Checkpoint};
+use outboxd_base::Result;
+use outboxd_checkpoint::Checkpoint;
 use outboxd_decoder::{Lsn, System};
+use outboxd_engine::State;
 
-use crate::{Deployment, Result};
+use crate::Deployment;
 
 /// The condition that [`committed_after`] gives when it cannot rule out any row.
 pub const ALL_ROWS: &str = "true";
@@ -26,12 +27,6 @@ impl<'a> LogPoint<'a> {
     pub fn stored(state: &'a State) -> Self {
         Self { system_id: &state.system_id, timeline: state.timeline, lsn: state.progress.position.lsn }
     }
-
-    /// The nearest position at or before this one that is also in `system`'s log.
-    fn shared_with(&self, system: &System) -> Option<Lsn> {
-        let until = system.history.shared_until(self.timeline).filter(|_| self.system_id == system.id)?;
-        Some(self.lsn.min(until))
-    }
 }
 
 /// An SQL condition that holds for every row of any table that committed at or after `point`, and
@@ -41,16 +36,14 @@ pub async fn committed_after(
     system: &System,
     point: LogPoint<'_>,
 ) -> Result<String> {
-    let checkpoints = history::list(&deployment.sql, &deployment.name).await?;
+    let checkpoints = deployment.store().history().await?;
     Ok(oldest_xid(&checkpoints, system, point).map_or_else(|| ALL_ROWS.to_owned(), written_since))
 }
 
-/// Pure.
 fn oldest_xid(checkpoints: &[Checkpoint], system: &System, point: LogPoint<'_>) -> Option<i64> {
-    let lsn = point.shared_with(system)?;
+    let lsn = system.shares_until(point.system_id, point.timeline)?.min(point.lsn);
     let applies = |Checkpoint { system_id, timeline, sample, .. }: &&Checkpoint| {
-        let sampled = LogPoint { system_id, timeline: *timeline, lsn: sample.lsn };
-        sample.lsn <= lsn && sampled.shared_with(system) == Some(sample.lsn)
+        sample.lsn <= lsn && system.holds(system_id, *timeline, sample.lsn)
     };
     checkpoints.iter().find(applies).map(|checkpoint| checkpoint.sample.xmin)
 }
@@ -64,7 +57,7 @@ pub(crate) fn written_since(xid: i64) -> String {
 
 #[cfg(test)]
 mod tests {
-    use outboxd_checkpoint::history::Sample;
+    use outboxd_checkpoint::Sample;
     use outboxd_decoder::History;
 
     use super::*;

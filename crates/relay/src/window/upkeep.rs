@@ -6,24 +6,20 @@
 
 use std::time::{Duration, Instant};
 
-use jiff::Timestamp;
-use outboxd_checkpoint::history;
-use outboxd_connect::quote_literal;
+use outboxd_base::{Error, Result};
+use outboxd_checkpoint::{Hold, Lease, Recovered};
 use outboxd_decoder::Lsn;
+use outboxd_engine::Slot;
+use outboxd_engine::alarms::{Alarms, Cause};
+use outboxd_source::slot::{self, log_end};
 
-use super::{Closed, log_end, recovered, trailing_slot};
-use crate::alarms::{Alarms, Cause};
-use crate::replay::{self, Hold};
-use crate::slot::{self, Slot};
-use crate::{Deployment, Error, Result};
+use super::{Closed, trailing_slot};
+use crate::Deployment;
 
 /// Moving a slot reads the log again, so it is done in steps and not continuously.
 const STEP: Duration = Duration::from_secs(60);
 const STEPS_PER_WINDOW: u32 = 8;
 const LONGEST_REST: Duration = Duration::from_secs(20);
-/// Moving a failover slot waits for the standbys in `synchronized_standby_slots`.
-const MOVE_TIMEOUT: &str = "5min";
-
 pub(crate) struct Upkeep {
     /// The relay's own slot.
     leading: String,
@@ -71,24 +67,28 @@ impl Upkeep {
     async fn start_afresh(&mut self, deployment: &Deployment) -> Result<()> {
         let (sql, name) = (&deployment.sql, deployment.replay_slot());
         slot::drop(sql, &name).await?;
-        sql.execute("SELECT pg_copy_logical_replication_slot($1, $2, false)", &[&self.leading, &name])
-            .await?;
+        slot::copy(sql, &self.leading, &name).await?;
         self.has_seen_slot = true;
         Ok(())
     }
 
-    pub(crate) async fn tend(&mut self, deployment: &Deployment) -> Result<()> {
-        let holds = replay::standing(deployment).await?;
+    pub(crate) async fn tend(&mut self, deployment: &Deployment, lease: &Lease) -> Result<()> {
+        let holds = super::holds(deployment).await?;
         self.alarms.set(Cause::ReplayWindow, "holds", danger_to(deployment, &holds).await?);
         let trailing = self.ensure_slot(deployment).await;
-        recovered::expire(deployment).await?;
+        if let Some(Recovered { kept: Some(_), position, .. }) = deployment.store().column("recovery").await?
+            && super::start(deployment).await? != Some(position)
+        {
+            lease.expire_recovered_rows(&deployment.sql).await?;
+        }
         let Some(trailing) = trailing? else { return Ok(()) };
-        let Some(leading) = Slot::find(&deployment.sql, &self.leading).await? else { return Ok(()) };
+        let Some(leading) = slot::find(&deployment.sql, &self.leading).await? else { return Ok(()) };
         if let Some((from, confirmed)) = trailing.confirmed.zip(leading.confirmed) {
             self.move_on(deployment, from, confirmed).await?;
         }
         if leading.failover && !trailing.failover && trailing.active_pid.is_none() {
-            slot::make_failover(deployment, &deployment.replay_slot()).await?;
+            slot::make_failover(&deployment.sql, &deployment.replay_slot(), &deployment.application_name())
+                .await?;
         }
         Ok(())
     }
@@ -101,7 +101,7 @@ impl Upkeep {
             (end.since(from) > size && confirmed.since(from) > step).then(|| Lsn(end.0 - (size - step)));
         let by_age = by_age(deployment).await?;
         // Read last, so that a hold which comes later finds the slot already moving, and waits to see where it ends.
-        let held = earliest_start(&replay::standing(deployment).await?);
+        let held = earliest_start(&super::holds(deployment).await?);
         let by_size = by_size.filter(|_| held.is_none_or(|held| held > from));
         if held.is_none() && by_size.is_some_and(|to| to >= confirmed) {
             tracing::debug!("the backlog alone fills the replay window, so it keeps nothing that was sent");
@@ -117,23 +117,24 @@ impl Upkeep {
         }
         let furthest = held.map_or(confirmed, |held| held.min(confirmed));
         let (to, started) = (by_size.max(by_age).unwrap_or_default().min(furthest), Instant::now());
+        let name = deployment.replay_slot();
         // Also when it stays where it is, which keeps Postgres from taking the slot for abandoned.
-        let mut moved = advance(deployment, to.max(from)).await;
+        let mut moved = slot::advance(&deployment.sql, &name, to.max(from)).await;
         if moved.is_ok() && to > from {
             // Postgres frees the log up to the new position only when it reads that far again.
-            moved = advance(deployment, to).await;
+            moved = slot::advance(&deployment.sql, &name, to).await;
         }
         (self.last_moved, self.rest) = (Some(Instant::now()), LONGEST_REST.min(3 * started.elapsed()));
         if moved.is_err() && held.is_none() && to.since(from) > size {
             // Better no window than a full disk.
-            slot::drop(&deployment.sql, &deployment.replay_slot()).await?;
+            slot::drop(&deployment.sql, &name).await?;
         }
         moved
     }
 }
 
 fn earliest_start(holds: &[Hold]) -> Option<Lsn> {
-    holds.iter().filter_map(Hold::start).map(|start| start.lsn).min()
+    holds.iter().filter_map(Hold::start).map(|start| start.position.lsn).min()
 }
 
 /// The alarm for holds that keep more log than the window may, or whose log is gone.
@@ -173,15 +174,8 @@ async fn keep_limit(deployment: &Deployment) -> Result<Option<u64>> {
 
 /// The position of the last checkpoint that is older than the window.
 async fn by_age(deployment: &Deployment) -> Result<Option<Lsn>> {
-    let now: Timestamp = deployment.sql.query_one_scalar("SELECT now()", &[]).await?;
-    let Ok(oldest) = now.checked_sub(deployment.config.replay.window) else { return Ok(None) };
-    Ok(history::position_at(&deployment.sql, &deployment.name, oldest).await?)
-}
-
-async fn advance(deployment: &Deployment, to: Lsn) -> Result<()> {
-    let slot = quote_literal(&deployment.replay_slot());
-    let advance = format!(
-        "SET LOCAL statement_timeout = '{MOVE_TIMEOUT}'; SELECT pg_replication_slot_advance({slot}, '{to}')"
-    );
-    Ok(deployment.sql.batch_execute(&advance).await?)
+    let Ok(oldest) = deployment.now().await?.checked_sub(deployment.config.replay.window) else {
+        return Ok(None);
+    };
+    deployment.store().position_at(oldest).await
 }

@@ -5,8 +5,10 @@ use std::pin::pin;
 use anyhow::{Context, bail};
 use comfy_table::{Table, presets};
 use futures_util::TryStreamExt;
-use outboxd_relay::parking::desk::{Entry, Selection};
-use outboxd_relay::{Deployment, Event, Outboxes, Scratch, printable};
+use outboxd_checkpoint::admin::{Entry, Selection};
+use outboxd_engine::{Event, Scratch, Shapes};
+use outboxd_relay::Deployment;
+use outboxd_router::printable;
 use serde_json::{Value, json};
 
 use crate::record::{Bytes, Routed};
@@ -27,13 +29,13 @@ pub(super) async fn list(
     if json {
         return list_json(deployment, selection, limit).await;
     }
-    let mut pages = pin!(selection.list(deployment, limit.or(Some(LISTED))).await?.try_chunks(PAGE));
+    let mut pages = pin!(selection.list(deployment.store(), limit.or(Some(LISTED))).await?.try_chunks(PAGE));
     let mut listed = 0;
     while let Some(page) = pages.try_next().await.map_err(|error| error.1)? {
         terminal::print(table(&page, selection, listed == 0))?;
         listed += page.len() as i64;
     }
-    match selection.count(deployment).await? - listed {
+    match selection.count(deployment.store()).await? - listed {
         more @ 1.. => terminal::print(format!("... and {more} more; --limit shows them."))?,
         _ if listed == 0 => terminal::print(format!("No {} events.", adjective(selection)))?,
         _ => {}
@@ -71,7 +73,7 @@ fn table(entries: &[Entry], selection: &Selection, has_header: bool) -> String {
 
 /// One event to a line, so that memory does not grow with their number.
 async fn list_json(deployment: &Deployment, selection: &Selection, limit: Option<u64>) -> anyhow::Result<()> {
-    let mut entries = pin!(selection.list(deployment, limit).await?);
+    let mut entries = pin!(selection.list(deployment.store(), limit).await?);
     let mut next = entries.try_next().await?;
     terminal::print("[")?;
     while let Some(entry) = next {
@@ -82,17 +84,17 @@ async fn list_json(deployment: &Deployment, selection: &Selection, limit: Option
 }
 
 pub(super) async fn show(deployment: &Deployment, selection: &Selection, json: bool) -> anyhow::Result<()> {
-    let count = selection.count(deployment).await?;
+    let count = selection.count(deployment.store()).await?;
     if count > 1 {
         bail!("{count} events match; name one with --number, as `outboxd parked list` shows it");
     }
     let unknown = || format!("no {} event matches; see `outboxd parked list`", adjective(selection));
-    let (entry, stored) = selection.first(deployment).await?.with_context(unknown)?;
+    let (entry, stored) = selection.first(deployment.store()).await?.with_context(unknown)?;
     let row = stored.values()?;
     let columns = stored.columns.iter().zip(&row).map(|(column, value)| (&column.name, Bytes(*value)));
 
     // The stored row is worth seeing even if its table or mapping has gone.
-    let outboxes = Outboxes::resolve(&deployment.sql, &deployment.config).await.ok();
+    let outboxes = deployment.outboxes().await.ok();
     let shape = outboxes.and_then(|outboxes| outboxes.stored_shape(&stored.outbox, &stored.columns).ok());
     let event =
         shape.as_ref().map(|shape| Event { shape, row: row.iter().copied().collect(), place: stored.place });

@@ -1,0 +1,139 @@
+//! Past events, from a copy of a slot or from the tables.
+
+use jiff::Timestamp;
+use outboxd_base::{Error, Result};
+use outboxd_checkpoint::{Backfill, Start};
+use outboxd_connect::Sql;
+use outboxd_decoder::Lsn;
+use outboxd_engine::{Event, Item, Place, Position, Source, State};
+use outboxd_relay::Deployment;
+use outboxd_source::guard::Fingerprint;
+use outboxd_source::slot::SlotCopy;
+use outboxd_source::{Feed, Outboxes, Rows};
+
+/// A copy lets go of the log behind it in steps of this size.
+const CONFIRM_BYTES: u64 = 16 << 20;
+
+/// Commit times are not quite in log order, so a time only picks the event to start or stop at.
+#[derive(Debug, Clone, Copy)]
+pub(crate) struct Limits {
+    pub(crate) start: Start,
+    pub(crate) end: Position,
+    pub(crate) until: Option<Timestamp>,
+}
+
+pub(crate) struct Events {
+    /// The events that a recovery staged, which come before the others.
+    pub(crate) recovered: Option<Backfill>,
+    pub(crate) reader: Reader,
+    /// It carries a table's rows. Beside the log, it closes when Postgres begins to shut down, which would
+    /// otherwise wait for the stream.
+    pub(crate) sql: Sql,
+}
+
+pub(crate) enum Reader {
+    Log { feed: Box<Feed>, limits: Limits, confirmed: Lsn },
+    Table(Rows),
+}
+
+impl Events {
+    pub(crate) async fn of_log(
+        deployment: &Deployment,
+        state: &State,
+        outboxes: &Outboxes,
+        copy: SlotCopy,
+        limits: Limits,
+    ) -> Result<Self> {
+        let from = limits.start.position;
+        if from.lsn < copy.from {
+            return Err(Error::Failed(format!(
+                "the replay window has just moved past {}, and now starts at {}",
+                from.lsn, copy.from
+            )));
+        }
+        let (sql, names) = (deployment.duplicate().await?.sql, (&*copy.name, &*state.publication));
+        let feed =
+            Feed::open(&sql, copy.connection, names, from, outboxes, Fingerprint::stored(state)?).await?;
+        let reader = Reader::Log { feed: Box::new(feed.until(limits.end)), limits, confirmed: from.lsn };
+        Ok(Self { recovered: None, reader, sql })
+    }
+
+    /// Reads the log at least up to `end`.
+    #[inline]
+    pub(crate) fn extend_to(&mut self, end: Position) {
+        if let Reader::Log { feed, .. } = &mut self.reader {
+            feed.end = feed.end.max(end);
+        }
+    }
+}
+
+impl Source for Events {
+    #[inline]
+    async fn next(&mut self) -> Result<Option<Item<'_>>> {
+        let (feed, Limits { start, end, until }) = match (&mut self.recovered, &mut self.reader) {
+            (Some(recovered), _) => return recovered.next().await,
+            (None, Reader::Table(rows)) => return rows.next().await,
+            (None, Reader::Log { feed, limits, .. }) => (feed, limits),
+        };
+        let item = feed.next().await.map_err(unreadable)?;
+        let Some(Item::Event(Event { place: Place::Log { origin, .. }, .. })) = &item else {
+            return Ok(item);
+        };
+        let position = Position::before(origin);
+        if until.is_some_and(|until| origin.committed_at > until.as_microsecond()) {
+            *end = position.min(*end);
+        }
+        start.since.take_if(|since| origin.committed_at >= since.as_microsecond());
+        Ok(if until.is_some() && position >= *end {
+            None
+        } else if start.since.is_some() {
+            Some(Item::Nothing)
+        } else {
+            item
+        })
+    }
+
+    async fn fill(&mut self) -> Result<bool> {
+        if let Some(recovered) = &mut self.recovered
+            && recovered.fill().await.map_err(no_longer_kept)?
+        {
+            return Ok(true);
+        }
+        self.recovered = None;
+        match &mut self.reader {
+            Reader::Table(rows) => rows.fill().await,
+            _ if self.sql.is_closed() => Err(Error::Transient("Postgres closed the connection".into())),
+            Reader::Log { feed, limits, confirmed } => {
+                if feed.reached.lsn.since(*confirmed) >= CONFIRM_BYTES {
+                    *confirmed = feed.reached.lsn;
+                    feed.feedback().confirm(*confirmed);
+                }
+                if limits.until.is_some() {
+                    feed.end = limits.end;
+                }
+                feed.fill().await.map_err(unreadable)
+            }
+        }
+    }
+}
+
+/// What would be a gap ahead of the relay is only a limit behind it.
+fn unreadable(error: Error) -> Error {
+    match error {
+        Error::Gap(gap) => Error::Failed(format!(
+            "this part of the log cannot be read again: {}. Start later, or use --from-table",
+            gap.reason
+        )),
+        other => other,
+    }
+}
+
+fn no_longer_kept(error: Error) -> Error {
+    match error {
+        Error::Gap(_) => Error::Failed("the replay window has just moved past the recovered events; try again".into()),
+        Error::Config(_) => Error::Failed(
+            "the recovered events do not fit this configuration; give a start with --from-lsn, or use --from-table".into(),
+        ),
+        other => other,
+    }
+}

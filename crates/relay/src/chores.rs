@@ -1,0 +1,119 @@
+//! The leader's chores. They have their own connections, and no failure of theirs stops the relay.
+
+use std::time::Duration;
+
+use outboxd_base::Result;
+use outboxd_checkpoint::Lease;
+use outboxd_decoder::System;
+use outboxd_engine::alarms::Alarms;
+use outboxd_source::{Outboxes, ids};
+use tokio::time::{sleep, timeout};
+use tokio_util::task::AbortOnDropHandle;
+
+use crate::Deployment;
+use crate::delivered::{pruning, stranded};
+use crate::window::upkeep::Upkeep;
+
+const THINNING_INTERVAL: Duration = Duration::from_secs(300);
+const WINDOW_INTERVAL: Duration = Duration::from_secs(2);
+const IDS_INTERVAL: Duration = Duration::from_secs(1);
+const OPENING_TIMEOUT: Duration = Duration::from_secs(3);
+
+/// Opens the replay window first, so that the first events confirmed to `slot` are in it.
+pub(crate) async fn start(
+    deployment: Deployment,
+    lease: Lease,
+    slot: &str,
+    system: System,
+    alarms: Alarms,
+) -> AbortOnDropHandle<()> {
+    let mut window = Upkeep::new(slot, alarms.clone());
+    // The first round tries again, and reports.
+    let _ = timeout(OPENING_TIMEOUT, window.ensure_slot(&deployment)).await;
+    AbortOnDropHandle::new(tokio::spawn(async move {
+        let ids = IdWatch { alarms: alarms.clone(), reader: None, is_needless: false };
+        tokio::join!(
+            repeat(&deployment, &lease, "keep the replay window", WINDOW_INTERVAL, window),
+            repeat(&deployment, &lease, "watch the ids", IDS_INTERVAL, ids),
+            repeat(&deployment, &lease, "thin the checkpoint history", THINNING_INTERVAL, Thinning),
+            pruning::run(&deployment, &lease, &system),
+            stranded::run(&deployment, &system, &alarms),
+        );
+    }))
+}
+
+trait Chore {
+    fn perform(&mut self, deployment: &Deployment, lease: &Lease) -> impl Future<Output = Result<()>> + Send;
+}
+
+impl Chore for Upkeep {
+    async fn perform(&mut self, deployment: &Deployment, lease: &Lease) -> Result<()> {
+        self.tend(deployment, lease).await
+    }
+}
+
+struct Thinning;
+
+impl Chore for Thinning {
+    async fn perform(&mut self, deployment: &Deployment, lease: &Lease) -> Result<()> {
+        lease.thin_history(&deployment.sql).await
+    }
+}
+
+/// Remembers how far each sequence has counted.
+struct IdWatch {
+    alarms: Alarms,
+    /// A connection of its own, since reading a table waits for any migration that has locked it.
+    reader: Option<(Deployment, Outboxes)>,
+    /// No table takes its ids from a sequence, so there is nothing to watch for the rest of the session.
+    is_needless: bool,
+}
+
+impl Chore for IdWatch {
+    async fn perform(&mut self, shared: &Deployment, lease: &Lease) -> Result<()> {
+        let (deployment, outboxes) = match self.reader.take() {
+            _ if self.is_needless => return Ok(()),
+            Some(reader) => reader,
+            // After a failure both are made anew, since the columns may have changed.
+            None => {
+                let deployment = shared.duplicate().await?;
+                // Waiting for a standby would keep the pipeline's row locked.
+                deployment.sql.batch_execute("SET synchronous_commit = local").await?;
+                let outboxes = deployment.outboxes().await?;
+                (deployment, outboxes)
+            }
+        };
+        let stored = deployment.store().column("sequences").await?.unwrap_or_default();
+        let updated = ids::watch(&deployment.sql, &outboxes, &stored, &self.alarms).await?;
+        self.is_needless = updated.is_none();
+        if let Some(updated) = updated.filter(|updated| *updated != stored) {
+            lease.store_sequences(&deployment.sql, &updated).await?;
+        }
+        self.reader = (!self.is_needless).then_some((deployment, outboxes));
+        Ok(())
+    }
+}
+
+/// Reports a failure once, and not again until it has changed.
+async fn repeat(shared: &Deployment, lease: &Lease, task: &str, interval: Duration, mut chore: impl Chore) {
+    let (mut replacement, mut reported) = (None, None);
+    loop {
+        if replacement.as_ref().unwrap_or(shared).sql.is_closed() {
+            replacement = shared.duplicate().await.ok();
+        }
+        let deployment = replacement.as_ref().unwrap_or(shared);
+        // Slots are not transactional, so this is as close as their upkeep can be tied to the lease.
+        let failure =
+            match deployment.sql.query_typed(&format!("SELECT WHERE {}", lease.condition()), &[]).await {
+                Ok(held) if held.is_empty() => return,
+                Ok(_) => chore.perform(deployment, lease).await.err(),
+                Err(error) => Some(error.into()),
+            };
+        let failure = failure.map(|error| error.to_string());
+        if let Some(error) = failure.as_ref().filter(|_| failure != reported) {
+            tracing::warn!(error, "cannot {task}");
+        }
+        reported = failure;
+        sleep(interval).await;
+    }
+}

@@ -1,0 +1,55 @@
+//! Finds out whether `pending` depends on the clock.
+//!
+//! The first start evaluates `pending` once. A row that would meet it only later is never sent.
+//!
+//! Postgres plans the condition, which expands views and SQL functions, and its catalog gives the
+//! volatility of each function that remains. It would be too strict to ask for an immutable condition, as an
+//! index does: that also rules out subqueries, and casts that depend only on settings which the relay pins.
+
+use outboxd_base::{Error, Result};
+use outboxd_router::printable;
+use tokio_postgres::Client;
+
+use crate::{Outbox, reading_error};
+
+/// `$1` is the plan, and `$2` the condition as it was written.
+const CULPRIT: &str = r#"
+    WITH plan(code) AS (SELECT regexp_replace($1, '"(?:[^"]|"")*"(?!\()|''(?:[^'']|'''')*''', '', 'g'))
+    -- Functions. Of the stable ones that Postgres provides, only those that make a time from nothing count.
+    SELECT proname || '()' FROM plan, regexp_matches(code, '(\w+|"(?:[^"]|"")*")\(', 'g') call
+    JOIN pg_proc ON call[1] = quote_ident(proname)
+    WHERE provolatile = 'v' OR provolatile = 's' AND (pronamespace <> 'pg_catalog'::regnamespace
+        OR pronargs = 0 AND prorettype = 'timestamptz'::regtype)
+    UNION ALL
+    -- SQL's own words for the time, which are not in the catalog.
+    SELECT word[1] FROM plan, regexp_matches(code, '\m(CURRENT_(?:DATE|TIME\w*)|LOCALTIME\w*)\M') word
+    UNION ALL
+    -- Constants such as 'now', which parsing has replaced by the time.
+    SELECT quote_literal(word[1]) FROM regexp_matches($2, '''\s*(now|today|tomorrow|yesterday)\M', 'gi') word
+    WHERE strpos($1, word[1]) = 0
+    LIMIT 1"#;
+
+/// What makes `pending` change with time, if anything does.
+pub async fn find(sql: &Client, outbox: &Outbox) -> Result<Option<String>> {
+    let (Some(table), Some(written)) = (&outbox.table, &outbox.config.pending) else { return Ok(None) };
+    // As a WHERE clause, it would vanish from the plan together with the partitions that it rules out.
+    let explain = format!("EXPLAIN (VERBOSE, COSTS OFF) SELECT {} FROM {}", outbox.pending(), table.name);
+    let plan = sql.query_scalar::<String, _>(&explain, &[]).await;
+    let plan = plan.map_err(|error| reading_error(&table.name, error))?.join("\n");
+    let culprit: Option<String> = sql.query_opt_scalar(CULPRIT, &[&plan, written]).await?;
+    Ok(culprit.map(|culprit| printable(&culprit)))
+}
+
+/// The fault and its remedy.
+pub fn explain(outbox: &Outbox, culprit: &str) -> String {
+    format!(
+        "`pending` of {} uses {culprit}, so it can change with the clock. It picks rows only at the first start, \
+         and a row that is not due then is never sent. Take that test out of `pending`, and each row is sent \
+         without waiting for its time; or, to leave out old rows, compare with a fixed time",
+        outbox.name
+    )
+}
+
+pub async fn ensure_pending_ignores_clock(sql: &Client, outbox: &Outbox) -> Result<()> {
+    find(sql, outbox).await?.map_or(Ok(()), |culprit| Err(Error::Config(explain(outbox, &culprit))))
+}

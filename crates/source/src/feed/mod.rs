@@ -1,0 +1,221 @@
+//! The log as a source of events: picks our rows and messages out of a replication stream.
+
+mod resolver;
+
+use std::sync::Arc;
+
+use foldhash::HashMap;
+use outboxd_base::{Error, Result};
+use outboxd_connect::{Link, Sql, server_encoding};
+use outboxd_decoder::pgoutput::Relation;
+use outboxd_decoder::{Change, History, Lsn, Origin};
+use outboxd_engine::{Event, Item, Log, OwnedEvent, Place, Position, Shape, Source, State};
+use outboxd_replication::{Connection, Feedback, Stream};
+
+pub use self::resolver::Guard;
+use self::resolver::{Prefixes, Resolver};
+use crate::guard::Fingerprint;
+use crate::marking::moves::{self, Moves, Notice};
+use crate::{Outboxes, slot};
+
+pub struct Feed {
+    stream: Stream,
+    history: History,
+    from: Position,
+    /// No event at or past this position is given.
+    pub end: Position,
+    /// Every event before this position has been given.
+    pub reached: Position,
+    resolver: Resolver,
+    relations: HashMap<u32, Known>,
+    prefixes: Prefixes,
+    moves: Option<Moves>,
+    /// A row that is held back until the next change shows whether marking has moved it.
+    candidate: Option<OwnedEvent>,
+    /// The last candidate that proved to be an event, which borrows from it.
+    released: Option<OwnedEvent>,
+    /// The end of a transaction, to be given after the candidate that it released.
+    deferred: Option<Lsn>,
+}
+
+struct Known {
+    relation: Relation,
+    /// Worked out at the first row, since the stream also describes tables that it sends no row of.
+    /// `Some(None)` is a table that is not ours.
+    shape: Option<Option<Arc<Shape>>>,
+}
+
+impl Feed {
+    /// Gives the events of `slot` after `from`. A temporary slot has to be `connection`'s. `fingerprint` knows the
+    /// partitions that have since been dropped.
+    pub async fn open(
+        sql: &Sql,
+        connection: Connection,
+        (slot, publication): (&str, &str),
+        from: Position,
+        outboxes: &Outboxes,
+        fingerprint: Fingerprint,
+    ) -> Result<Self> {
+        slot::ensure_asynchronous(sql, connection.application_name()).await?;
+        let (history, catalog) = (connection.system().history.clone(), sql.server().sql("outboxd").await?);
+        let stream = connection.start(slot, publication, from.lsn, server_encoding(sql).await?).await?;
+        let (resolver, prefixes) = (Resolver::new(catalog, outboxes, fingerprint), Prefixes::new(outboxes)?);
+        let (relations, moves, candidate, released, deferred) = Default::default();
+        let end = Lsn(u64::MAX).into();
+        Ok(Self {
+            stream,
+            history,
+            from,
+            end,
+            reached: from,
+            resolver,
+            relations,
+            prefixes,
+            moves,
+            candidate,
+            released,
+            deferred,
+        })
+    }
+
+    /// Ends before this position.
+    pub fn until(self, end: impl Into<Position>) -> Self {
+        Self { end: end.into(), ..self }
+    }
+
+    /// For the leader: goes on from `state`, as it stood once the lease was claimed. The feed stops at a breach of
+    /// the guards before giving any row from after it, which would overtake the missed ones.
+    pub fn lead(&mut self, state: &State, guard: Guard) -> Result<()> {
+        self.from = state.progress.position;
+        (self.resolver.fingerprint, self.resolver.guard) = (Fingerprint::stored(state)?, Some(guard));
+        Ok(())
+    }
+
+    /// For recovery: takes a likely partition for one, and gives a row that lacks mapped columns with a
+    /// shape that is wider than the row.
+    pub fn lenient(mut self) -> Self {
+        self.resolver.is_lenient = true;
+        self
+    }
+
+    pub fn feedback(&self) -> Feedback {
+        self.stream.feedback()
+    }
+
+    /// The connection that serves look-ups in the catalog.
+    pub fn catalog(&self) -> Link {
+        self.resolver.sql.link().clone()
+    }
+
+    /// Reads on until the stream fails, and says why it did.
+    pub async fn into_failure(mut self) -> Error {
+        loop {
+            if let Err(error) = self.stream.fill().await.and_then(|()| self.stream.poll_change().map(drop)) {
+                return error.into();
+            }
+        }
+    }
+}
+
+impl Log for Feed {
+    async fn close(self) {
+        self.stream.close().await;
+    }
+}
+
+impl Source for Feed {
+    #[inline]
+    async fn next(&mut self) -> Result<Option<Item<'_>>> {
+        if let Some(lsn) = self.deferred.take() {
+            self.reached = self.reached.max(lsn.into());
+            return Ok(Some(Item::Reached(lsn)));
+        } else if self.reached >= self.end {
+            return Ok(None);
+        }
+        let is_new = |origin: &Origin| Position::before(origin) >= self.from;
+        let (shape, row, origin) = match self.stream.poll_change()? {
+            None => return Ok(None),
+            Some(Change::Insert { origin, .. } | Change::Message { origin, .. })
+                if Position::before(&origin) >= self.end =>
+            {
+                self.reached = self.end;
+                return release(self.candidate.take(), &mut self.released);
+            }
+            Some(Change::Insert { relation, tuple, origin }) if is_new(&origin) => {
+                let known =
+                    self.relations.get_mut(&relation).filter(|it| it.relation.columns.len() == tuple.len());
+                let unknown =
+                    || Error::Transient("Postgres sent a row that fits no table it described".into());
+                let known = known.ok_or_else(unknown)?;
+                if known.shape.is_none() {
+                    known.shape = Some(Box::pin(self.resolver.shape(&known.relation, &origin)).await?);
+                }
+                (known.shape.as_ref().and_then(Option::as_ref), tuple, origin)
+            }
+            Some(Change::Message { prefix, content, origin }) if prefix == moves::NOTICE.as_bytes() => {
+                let (notice, commit_lsn) = (Notice::parse(content), origin.commit_lsn);
+                let mut candidate = self.candidate.take();
+                match notice {
+                    Notice::Opening => self.moves = Some(Moves { commit_lsn, whole_outbox: None }),
+                    Notice::Table(table) => {
+                        let outbox = self.resolver.outbox_named(table);
+                        self.moves = outbox.map(|outbox| Moves { commit_lsn, whole_outbox: Some(outbox) });
+                    }
+                    Notice::Row(digests) => {
+                        if candidate.as_ref().map_or(Ok(false), |row| moves::is_among(row, digests))? {
+                            candidate = None;
+                        }
+                    }
+                    Notice::Closing => self.moves = None,
+                }
+                return release(candidate, &mut self.released);
+            }
+            Some(Change::Message { prefix, content, origin }) if is_new(&origin) => {
+                (self.prefixes.shape(prefix), [Some(prefix), Some(content)].into_iter().collect(), origin)
+            }
+            Some(Change::Reached(lsn)) if self.candidate.is_some() => {
+                self.deferred = Some(lsn);
+                return release(self.candidate.take(), &mut self.released);
+            }
+            Some(Change::Reached(lsn)) => {
+                self.reached = self.reached.max(lsn.into());
+                return Ok(Some(Item::Reached(lsn)));
+            }
+            Some(Change::Relation(relation)) => {
+                self.relations.insert(relation.oid, Known { relation, shape: None });
+                return Ok(Some(Item::Nothing));
+            }
+            Some(_) => return Ok(Some(Item::Nothing)),
+        };
+        let place = Place::Log { timeline: self.history.timeline_at(origin.commit_lsn), origin };
+        let Some(shape) = shape else { return Ok(Some(Item::Nothing)) };
+        let event = Event { shape, row, place };
+        match self.moves.as_ref().filter(|moves| moves.commit_lsn == origin.commit_lsn) {
+            None => Ok(Some(Item::Event(event))),
+            Some(Moves { whole_outbox: None, .. }) => {
+                release(self.candidate.replace(event.to_owned()), &mut self.released)
+            }
+            Some(Moves { whole_outbox: Some(outbox), .. }) => {
+                Ok(Some(if *outbox == shape.outbox { Item::Nothing } else { Item::Event(event) }))
+            }
+        }
+    }
+
+    async fn fill(&mut self) -> Result<bool> {
+        let has_more = self.reached < self.end;
+        if has_more && self.deferred.is_none() {
+            self.stream.fill().await?;
+        }
+        Ok(has_more)
+    }
+
+    fn is_behind(&self) -> bool {
+        self.stream.is_behind()
+    }
+}
+
+/// Gives a candidate as an event, and keeps it in `keep` for as long as the event is in use.
+fn release(candidate: Option<OwnedEvent>, keep: &mut Option<OwnedEvent>) -> Result<Option<Item<'_>>> {
+    *keep = candidate;
+    Ok(Some(keep.as_ref().map(OwnedEvent::event).transpose()?.map_or(Item::Nothing, Item::Event)))
+}

@@ -1,0 +1,169 @@
+//! The SQL that finds and marks rows.
+
+use std::borrow::Cow;
+
+use foldhash::{HashMap, HashMapExt};
+use outboxd_config::AfterPublish;
+use outboxd_connect::quote_ident;
+use outboxd_decoder::tuple::Tuple;
+use outboxd_engine::Mark;
+use tokio_postgres::types::{ToSql, Type};
+use tokio_postgres::{Client, Error};
+
+use super::moves;
+use super::plan::{Comparison, Method};
+use crate::Definition;
+
+/// How many of the table's rows matched a remembered row.
+#[derive(Clone, Copy, Default)]
+pub(super) struct Matches {
+    pub(super) rows: usize,
+    /// The remembered rows that look the same as this one, itself included.
+    pub(super) twins: usize,
+}
+
+pub(super) struct Statements<'a> {
+    sql: &'a Client,
+    definition: &'a Definition,
+    moves_rows: bool,
+}
+
+impl<'a> Statements<'a> {
+    pub(super) async fn new(sql: &'a Client, definition: &'a Definition) -> Result<Self, Error> {
+        Ok(Self { sql, definition, moves_rows: moves::moves_rows(sql, definition).await? })
+    }
+
+    /// Counts the matching rows that meet `condition`, in which the table is `t`.
+    pub(super) async fn count(
+        &self,
+        equal: &[Comparison<'_>],
+        rows: &[&Tuple<'_>],
+        condition: &str,
+    ) -> Result<Vec<Matches>, Error> {
+        let (wanted, joined) = (wanted(equal), self.joined(equal));
+        let query =
+            format!("WITH {wanted} SELECT outboxd_n, count(*) FROM {joined} WHERE {condition} GROUP BY 1");
+        self.run(&query, equal, rows).await
+    }
+
+    /// Marks the matching rows that are not locked, and counts them.
+    pub(super) async fn mark(
+        &self,
+        equal: &[Comparison<'_>],
+        rows: &[&Tuple<'_>],
+    ) -> Result<Vec<Matches>, Error> {
+        self.run(&self.marking(equal), equal, rows).await
+    }
+
+    /// Plans the marking statement without running it, so that no statement trigger fires.
+    pub(super) async fn explain(&self) -> Result<(), Error> {
+        let Some(attribute) = self.definition.table.attributes.iter().find(|it| !it.is_dropped) else {
+            return Ok(());
+        };
+        let statement = self.marking(&[Comparison { index: 0, attribute, method: Method::Text }]);
+        let no_values: &[&str] = &[];
+        self.sql
+            .query_typed(&format!("EXPLAIN {statement}"), &[(&no_values, Type::TEXT_ARRAY)])
+            .await
+            .map(drop)
+    }
+
+    /// Skips locked rows rather than wait while holding others. `NO KEY` passes foreign-key locks.
+    fn marking(&self, equal: &[Comparison<'_>]) -> String {
+        let Definition { table, config, .. } = self.definition;
+        let name = &table.name;
+        let (lock, change) = match &config.after_publish {
+            AfterPublish::Set(assignments) => {
+                ("NO KEY UPDATE", format!("UPDATE {name} SET {assignments}\nFROM"))
+            }
+            _ => ("UPDATE", format!("DELETE FROM {name} USING")),
+        };
+        let [opening, each_row, closing] = match self.moves_rows {
+            true => [moves::opening(), moves::each_row(table, "outboxd_table"), moves::closing("changed")],
+            false => ["true", "true", "true"].map(str::to_owned),
+        };
+        format!(
+            "WITH {}, locked AS (
+                SELECT t.tableoid AS outboxd_table, t.ctid AS outboxd_row, outboxd_n FROM {}
+                WHERE {opening} FOR {lock} OF t SKIP LOCKED),
+             changed AS ({change} locked WHERE {name}.ctid = outboxd_row AND {name}.tableoid = outboxd_table
+                RETURNING outboxd_n, {each_row})
+             SELECT outboxd_n, count(*) FROM changed WHERE {closing} GROUP BY 1",
+            wanted(equal),
+            self.joined(equal),
+        )
+    }
+
+    fn joined(&self, equal: &[Comparison<'_>]) -> String {
+        let conditions = (1..).zip(equal).map(|(n, Comparison { attribute, method, .. })| {
+            let column = format!("t.{}", quote_ident(&attribute.column.name));
+            let text = match method {
+                Method::Typed => return format!("{column} = outboxd_{n}::{}", attribute.plain_type),
+                Method::Text => format!("concat({column})"),
+                Method::Abridged => abridged(&column),
+            };
+            // Not every type has an equality. This form can be hashed, unlike IS NOT DISTINCT FROM.
+            format!("{text} = concat(outboxd_{n}) AND num_nulls({column}) = num_nulls(outboxd_{n})")
+        });
+        format!(
+            "{} t JOIN wanted ON {}",
+            self.definition.table.name,
+            conditions.collect::<Vec<_>>().join(" AND ")
+        )
+    }
+
+    /// Passes one text array for each comparison. Rows that look the same are passed once.
+    async fn run(
+        &self,
+        statement: &str,
+        equal: &[Comparison<'_>],
+        rows: &[&Tuple<'_>],
+    ) -> Result<Vec<Matches>, Error> {
+        if rows.is_empty() {
+            return Ok(Vec::new());
+        }
+        let mut arrays = vec![Vec::with_capacity(rows.len()); equal.len()];
+        let (mut numbers, mut matches) = (HashMap::with_capacity(rows.len()), Vec::new());
+        let mut number_of = |row| {
+            let values: Vec<_> = equal.iter().map(|comparison| value(comparison, row)).collect();
+            let number = *numbers.entry(values).or_insert_with_key(|values| {
+                arrays.iter_mut().zip(values).for_each(|(array, value)| array.push(value.clone()));
+                matches.push(Matches::default());
+                matches.len() - 1
+            });
+            matches[number].twins += 1;
+            number
+        };
+        let numbers: Vec<_> = rows.iter().map(|row| number_of(row)).collect();
+        let parameters: Vec<_> =
+            arrays.iter().map(|array| (array as &(dyn ToSql + Sync), Type::TEXT_ARRAY)).collect();
+        for found in self.sql.query_typed(statement, &parameters).await? {
+            matches[found.try_get::<_, i64>(0)? as usize - 1].rows = found.try_get::<_, i64>(1)? as usize;
+        }
+        Ok(numbers.into_iter().map(|number| matches[number]).collect())
+    }
+}
+
+fn value<'a>(comparison: &Comparison<'_>, row: &Tuple<'a>) -> Option<Cow<'a, str>> {
+    let value = (*row.get(comparison.index)?)?;
+    Some(match comparison.method {
+        Method::Abridged => String::from_utf8_lossy(&Mark::abridge(value)).into_owned().into(),
+        Method::Typed | Method::Text => String::from_utf8_lossy(value),
+    })
+}
+
+fn wanted(equal: &[Comparison<'_>]) -> String {
+    let list = |item: fn(usize) -> String| (1..=equal.len()).map(item).collect::<Vec<_>>().join(", ");
+    let (arrays, names) = (list(|n| format!("${n}")), list(|n| format!("outboxd_{n}")));
+    format!("wanted AS (SELECT * FROM unnest({arrays}) WITH ORDINALITY w({names}, outboxd_n))")
+}
+
+/// SQL that does to a column what [`Mark::abridge`] does to its text.
+fn abridged(column: &str) -> String {
+    let (bytes, whole, digested) =
+        (format!("convert_to(concat({column}), 'UTF8')"), Mark::LONGEST_WHOLE, Mark::DIGESTED);
+    format!(
+        "CASE WHEN length({bytes}) <= {whole} THEN concat({column})
+         ELSE left(encode(sha256(substring({bytes} FOR {digested})), 'hex'), 32) || length({bytes}) END"
+    )
+}
