@@ -101,6 +101,10 @@ impl World {
             })?;
             (*newest, *last) = (id.max(*newest), id);
         }
+        // A relay that keeps failing to fence takes it that Kafka has no transactions, and raises an alarm.
+        if !self.settings.exactly_once && self.kafka.failed_fences > 1 {
+            return Ok(());
+        }
         let mut compacted = keys.into_iter().filter(|((topic, _), _)| self.kafka.topics[topic].is_compacted);
         compacted.try_for_each(|((topic, key), (newest, last, _))| {
             require(last == newest, || {
@@ -127,10 +131,8 @@ impl World {
     /// What is still to be done. Once the faults have stopped, this has to hold within a bound.
     pub(crate) fn has_drained(&self) -> Promise {
         let postgres = &self.postgres;
-        if let Some(id) = (0..self.rows.len()).find(|id| !self.is_done(*id)) {
-            return Err(format!("event {id} is not in Kafka"));
-        }
-        require(postgres.parked.is_empty(), || format!("{} events are parked", postgres.parked.len()))?;
+        self.all_is_sent()?;
+require(postgres.parked.is_empty(), || format!("{} events are parked", postgres.parked.len()))?;
         require(postgres.pending_marks.is_empty(), || "marks are pending".into())?;
         require(postgres.state.backfill_left() == 0, || "the backfill is not stored as done".into())?;
         require(postgres.state.next_publication.is_none(), || {
@@ -141,6 +143,10 @@ impl World {
             format!("the slot stands at {}, before {last}", postgres.confirmed)
         })?;
         require(postgres.slot_holder.is_some(), || "no relay leads".into())
+    }
+
+    pub(crate) fn all_is_sent(&self) -> Promise {
+        (0..self.rows.len()).try_for_each(|id| require(self.is_done(id), || format!("event {id} is not in Kafka")))
     }
 
     fn is_done(&self, id: Id) -> bool {

@@ -16,8 +16,8 @@ use crate::{network, operator, relay};
 
 /// How long the relays get once the faults have stopped. Most of it is the watchdog's patience with two hangs.
 const DRAIN: Duration = Duration::from_secs(420);
-/// The same where nothing ever went wrong. Most of it is the pause before an idle relay stores its position.
-const QUIET_DRAIN: Duration = Duration::from_secs(6);
+/// How long the last event may take to reach Kafka where nothing ever went wrong.
+const QUIET_DELAY: Duration = Duration::from_millis(700);
 /// Longer than any process stays frozen or any request stays on its way, so that the last former leader has its say.
 const AFTERMATH: Duration = Duration::from_secs(65);
 /// A healthy run takes far fewer steps, so one that takes this many is spinning.
@@ -100,10 +100,14 @@ async fn direct(is_quiet: bool) {
     trace!("the faults stop");
     world(|world| world.faults.chances.clear());
     runtime::spawn(None, operator::mend());
-    let (calm, bound) = (runtime::elapsed(), if is_quiet { QUIET_DRAIN } else { DRAIN });
+    let calm = runtime::elapsed();
+    if is_quiet {
+        sleep(QUIET_DELAY).await;
+        world(|world| world.check(world.all_is_sent().map_err(|why| format!("{why}, although nothing has gone wrong"))));
+    }
     while let Err(why) = world(|world| world.has_drained()) {
-        if runtime::elapsed() - calm > bound {
-            return world(|world| world.violate(format!("{bound:?} after the last fault, {why}")));
+        if runtime::elapsed() - calm > DRAIN {
+            return world(|world| world.violate(format!("{DRAIN:?} after the last fault, {why}")));
         }
         sleep(Duration::from_millis(500)).await;
     }

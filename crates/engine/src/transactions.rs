@@ -24,6 +24,8 @@ pub(crate) struct Transactions<'a, H: Host> {
     patience: Duration,
     /// The transactional id that the last leader used, if it used one.
     pub(crate) id: Option<String>,
+    /// How often in a row this process has failed to fence.
+    pub(crate) failures: u32,
     /// Records go in transactions from now on.
     pub(crate) are_in_use: bool,
     /// In exactly-once mode, each transaction says how far it reaches.
@@ -33,17 +35,18 @@ pub(crate) struct Transactions<'a, H: Host> {
 }
 
 impl<'a, H: Host> Transactions<'a, H> {
-    pub(crate) fn new(host: &'a H, state: &State, follows_itself: bool) -> Self {
+    pub(crate) fn new(host: &'a H, state: &State, follows_itself: bool, failures: u32) -> Self {
         let (usual_id, id) = (state.kafka_name(), state.transactional_id.clone());
         let patience = if follows_itself { OWN_PATIENCE } else { PATIENCE };
-        Self { host, usual_id, patience, id, are_in_use: false, notes: None, opened_at: None }
+        Self { host, usual_id, patience, id, failures, are_in_use: false, notes: None, opened_at: None }
     }
 
     /// Fences every earlier holder of the transactional id. Store [`Self::id`] under the lease before
     /// sending: that proves that no later leader has come yet, and tells that leader whom to fence.
     pub(crate) async fn fence(&mut self) -> Result<H::Producer> {
         let id = self.id.clone().unwrap_or_else(|| self.usual_id.clone());
-        match self.fence_as(id).await {
+        self.failures += 1;
+match self.fence_as(id).await {
             // Kafka ends a transaction only once each of its partitions has taken a marker, and until then
             // its id is of no use. The partitions that work already have their markers.
             Err(stuck @ KafkaError::TransactionStuck) => {
@@ -64,7 +67,7 @@ impl<'a, H: Host> Transactions<'a, H> {
     async fn fence_as(&mut self, id: String) -> Result<H::Producer, KafkaError> {
         let producer = self.host.connect_kafka(Some(&id)).await?;
         producer.begin(self.patience).await?;
-        self.id = Some(id);
+        (self.id, self.failures) = (Some(id), 0);
         Ok(producer)
     }
 }

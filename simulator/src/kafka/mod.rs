@@ -68,7 +68,9 @@ impl Producer {
             world.kafka.producers += 1;
             world.kafka.producers
         };
-        let number = ask("connecting to Kafka", Kind::Bounded, connect).await?;
+        let number = ask("connecting to Kafka", Kind::Bounded, connect).await;
+        world(|world| world.kafka.failed_fences += usize::from(number.is_err() && transactional_id.is_some()));
+        let number = number?;
         let sender = Sender {
             number,
             process: runtime::current(),
@@ -291,7 +293,8 @@ impl Transactional for Producer {
         let deadline = runtime::elapsed() + patience;
         loop {
             let sender = self.0.sender.clone();
-            if ask("fencing", Kind::Change, move |world| broker::fence(world, &sender)).await? {
+            let is_fenced = ask("fencing", Kind::Change, move |world| broker::fence(world, &sender)).await;
+            if is_fenced.inspect_err(|_| world(|world| world.kafka.failed_fences += 1))? {
                 return Ok(());
             } else if runtime::elapsed() > deadline {
                 return Err(Error::TransactionStuck);

@@ -17,6 +17,7 @@ pub(crate) struct Kafka {
     /// Someone has mended whatever made the broker refuse records.
     pub(crate) is_mended: bool,
     pub(crate) producers: usize,
+    pub(crate) failed_fences: usize,
 }
 
 #[derive(Default)]

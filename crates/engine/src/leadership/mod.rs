@@ -55,6 +55,7 @@ struct Carryover {
     /// The term in which this process last led.
     term: Option<i64>,
     precautions: Precautions,
+    fence_failures: u32,
     /// How often a request has outlasted the watchdog's patience. That doubles each time, so that slow work
     /// does finish in the end.
     overruns: u32,

@@ -14,7 +14,7 @@ mod retry;
 mod rounds;
 mod storing;
 
-use outboxd_base::{Result, Runtime};
+use outboxd_base::{Error, Result, Runtime};
 use outboxd_decoder::{Lsn, Origin};
 use tokio_util::sync::CancellationToken;
 
@@ -164,6 +164,8 @@ impl<H: Host> Pipeline<'_, H> {
                     "sending in transactions, so that no former leader can write to a compacted topic"
                 );
             }
+            // One failure may be an outage that passes, so the next session tries once more.
+            Err(error @ Error::Transient(_)) if self.transactions.failures < 2 => return Err(error),
             Err(error) => {
                 let message = format!(
                     "a topic is compacted and the relay cannot use transactions, so a former leader that wakes could \
