@@ -132,7 +132,7 @@ impl World {
     pub(crate) fn has_drained(&self) -> Promise {
         let postgres = &self.postgres;
         self.all_is_sent()?;
-require(postgres.parked.is_empty(), || format!("{} events are parked", postgres.parked.len()))?;
+        require(postgres.parked.is_empty(), || format!("{} events are parked", postgres.parked.len()))?;
         require(postgres.pending_marks.is_empty(), || "marks are pending".into())?;
         require(postgres.state.backfill_left() == 0, || "the backfill is not stored as done".into())?;
         require(postgres.state.next_publication.is_none(), || {
@@ -146,7 +146,8 @@ require(postgres.parked.is_empty(), || format!("{} events are parked", postgres.
     }
 
     pub(crate) fn all_is_sent(&self) -> Promise {
-        (0..self.rows.len()).try_for_each(|id| require(self.is_done(id), || format!("event {id} is not in Kafka")))
+        (0..self.rows.len())
+            .try_for_each(|id| require(self.is_done(id), || format!("event {id} is not in Kafka")))
     }
 
     fn is_done(&self, id: Id) -> bool {

@@ -103,7 +103,9 @@ async fn direct(is_quiet: bool) {
     let calm = runtime::elapsed();
     if is_quiet {
         sleep(QUIET_DELAY).await;
-        world(|world| world.check(world.all_is_sent().map_err(|why| format!("{why}, although nothing has gone wrong"))));
+        world(|world| {
+            world.check(world.all_is_sent().map_err(|why| format!("{why}, although nothing has gone wrong")))
+        });
     }
     while let Err(why) = world(|world| world.has_drained()) {
         if runtime::elapsed() - calm > DRAIN {

@@ -46,7 +46,7 @@ impl<'a, H: Host> Transactions<'a, H> {
     pub(crate) async fn fence(&mut self) -> Result<H::Producer> {
         let id = self.id.clone().unwrap_or_else(|| self.usual_id.clone());
         self.failures += 1;
-match self.fence_as(id).await {
+        match self.fence_as(id).await {
             // Kafka ends a transaction only once each of its partitions has taken a marker, and until then
             // its id is of no use. The partitions that work already have their markers.
             Err(stuck @ KafkaError::TransactionStuck) => {

@@ -69,7 +69,9 @@ impl Producer {
             world.kafka.producers
         };
         let number = ask("connecting to Kafka", Kind::Bounded, connect).await;
-        world(|world| world.kafka.failed_fences += usize::from(number.is_err() && transactional_id.is_some()));
+        world(|world| {
+            world.kafka.failed_fences += usize::from(number.is_err() && transactional_id.is_some())
+        });
         let number = number?;
         let sender = Sender {
             number,

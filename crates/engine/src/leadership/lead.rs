@@ -56,7 +56,8 @@ impl<H: Host> Engine<H> {
     ) -> Result<()> {
         let Session { term, mut producer, follows_itself, receipts } = session;
         let Term { state, system, mut store, links, mut log, mut backfill, .. } = term;
-        let (mut transactions, mut committed) = (Transactions::new(&self.host, &state, follows_itself, carryover.fence_failures), None);
+        let (mut transactions, mut committed) =
+            (Transactions::new(&self.host, &state, follows_itself, carryover.fence_failures), None);
         if self.settings.exactly_once {
             producer = transactions.fence().await?;
             let (notes, last) = Notes::begin(&producer, &store, &state, &system).await?;
@@ -113,7 +114,7 @@ impl<H: Host> Engine<H> {
             *reservation = H::Runtime::timeout(SALVAGE_TIMEOUT, self.salvage(&mut pipeline)).await.flatten();
         }
         let sent = pipeline.last_event.map(|event| (system.history.current(), event.commit_lsn));
-carryover.fence_failures = pipeline.transactions.failures;
+        carryover.fence_failures = pipeline.transactions.failures;
         carryover.sent = sent.or(carryover.sent);
         carryover.precautions = std::mem::take(pipeline.dispatcher.sender.publisher.precautions());
         drop(pipeline);
