@@ -4,6 +4,10 @@ use std::cell::RefCell;
 use std::fmt::{Arguments, Write as _};
 use std::io;
 
+use tracing::Level;
+use tracing_subscriber::filter::dynamic_filter_fn;
+use tracing_subscriber::prelude::*;
+
 use crate::runtime;
 
 thread_local!(static LINES: RefCell<Option<String>> = const { RefCell::new(None) });
@@ -29,10 +33,16 @@ pub(crate) fn write(text: Arguments<'_>) {
 
 /// Returns what `run` does, and its trace.
 pub(crate) fn record<T>(run: impl FnOnce() -> T) -> (T, String) {
+    // It is global because `tracing` caches, across threads, whether anyone listens to each line.
+    let log = tracing_subscriber::fmt::layer()
+        .without_time()
+        .with_ansi(false)
+        .with_target(false)
+        .with_writer(|| Log);
+    let wanted = dynamic_filter_fn(|line, _| is_on() && *line.level() <= Level::INFO);
+    let _ = tracing_subscriber::registry().with(log).with(wanted).try_init();
     LINES.set(Some(String::new()));
-    let log =
-        tracing_subscriber::fmt().without_time().with_ansi(false).with_target(false).with_writer(|| Log);
-    (tracing::subscriber::with_default(log.finish(), run), LINES.take().unwrap_or_default())
+    (run(), LINES.take().unwrap_or_default())
 }
 
 struct Log;

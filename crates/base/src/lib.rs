@@ -6,7 +6,7 @@ pub mod postgres;
 mod runtime;
 
 pub use error::{Error, Gap, Result};
-pub use runtime::{Runtime, Task, Tokio, poll_until};
+pub use runtime::{Runtime, Task, Tokio, poll_until, poll_while_moving};
 
 /// What a Postgres backend is doing, as seen from another connection.
 #[derive(Debug, Clone, PartialEq, Eq)]

@@ -2,6 +2,8 @@
 
 use std::error::Error as _;
 
+use outboxd_router::printable;
+
 use crate::Error;
 
 /// `code` is the SQLSTATE, if the server raised the error.
@@ -34,13 +36,5 @@ pub fn describe(error: &tokio_postgres::Error) -> String {
 
 /// One line that is safe to print on a terminal.
 pub fn with_hint(message: &str, hint: Option<&str>) -> String {
-    let text = hint.map_or_else(|| message.to_owned(), |hint| format!("{message} (hint: {hint})"));
-    text.chars().fold(String::new(), |mut line, c| {
-        if c.is_control() {
-            line.extend(c.escape_default())
-        } else {
-            line.push(c)
-        }
-        line
-    })
+    printable(&hint.map_or_else(|| message.to_owned(), |hint| format!("{message} (hint: {hint})")))
 }

@@ -70,13 +70,28 @@ pub async fn poll_until<T>(
     patience: Duration,
     mut probe: impl AsyncFnMut() -> Result<Option<T>>,
 ) -> Result<Option<T>> {
-    let began = Instant::now();
-    loop {
-        let found = probe().await?;
-        if found.is_some() || began.elapsed() > patience {
-            return Ok(found);
+    let mut found = None;
+    let look = async || {
+        found = probe().await?;
+        Ok(found.is_none().then_some(((), patience)))
+    };
+    poll_while_moving(look).await.map(|_| found)
+}
+
+/// Repeats `probe` until it gives `None`. Before that it gives some measure of progress, and how long that may
+/// stand still. `false` if it has stood still for longer.
+pub async fn poll_while_moving<P: PartialEq>(
+    mut probe: impl AsyncFnMut() -> Result<Option<(P, Duration)>>,
+) -> Result<bool> {
+    let (began, mut last, mut moved_at) = (Instant::now(), None, Instant::now());
+    while let Some((progress, patience)) = probe().await? {
+        if last.as_ref() != Some(&progress) {
+            (last, moved_at) = (Some(progress), Instant::now());
+        } else if moved_at.elapsed() > patience {
+            return Ok(false);
         }
-        Tokio::sleep((began.elapsed() / 10).clamp(Duration::from_millis(20), Duration::from_millis(200)))
-            .await;
+        let pause = (began.elapsed() / 10).clamp(Duration::from_millis(20), Duration::from_millis(200));
+        Tokio::sleep(pause).await;
     }
+    Ok(true)
 }

@@ -3,6 +3,7 @@
 use futures_util::{Stream, StreamExt};
 use jiff::Timestamp;
 use outboxd_base::Result;
+use outboxd_connect::from_row;
 use outboxd_engine::parking::Address;
 use tokio_postgres::Row;
 use tokio_postgres::types::ToSql;
@@ -13,6 +14,10 @@ use crate::{Store, StoredRow, parked};
 const SELECTED: &str = "pipeline = $1 AND seq <= (SELECT least(parked_through, $5::bigint) FROM outboxd.pipeline WHERE name = $1)
     AND (cardinality($2::bytea[]) + cardinality($3::bigint[]) = 0 OR event_id = ANY ($2) OR seq = ANY ($3))
     AND ($4::text IS NULL OR topic = $4)";
+
+const ENTRY: &str =
+    "seq AS number, event_id AS id, outbox, topic, key, position, octet_length(tuple) AS size, parked_at,
+    cause, reason, request, requested_by AS by, requested_at AS at, request_reason";
 
 /// How many numbers one statement of a request covers. The leader cannot store a checkpoint while one runs.
 const REQUEST_BATCH: usize = 5000;
@@ -65,7 +70,7 @@ pub struct Receipt {
 }
 
 /// What has become of the events on a [`Receipt`].
-#[derive(Debug, PartialEq, Eq, serde::Serialize)]
+#[derive(Debug, Default, PartialEq, Eq, serde::Serialize)]
 pub struct Outcome {
     pub sent: i64,
     pub dropped: i64,
@@ -88,20 +93,16 @@ impl Selection {
         store: Store<'_>,
         limit: Option<u64>,
     ) -> Result<impl Stream<Item = Result<Entry>> + use<>> {
-        let query = format!(
-            "SELECT seq, event_id, outbox, topic, key, position, octet_length(tuple) AS size, parked_at, cause, reason,
-                request, requested_by, requested_at, request_reason
-             FROM {} WHERE {SELECTED} ORDER BY seq LIMIT {}",
-            self.table(),
-            limit.map_or("ALL".to_owned(), |limit| limit.min(i64::MAX as u64).to_string()),
-        );
+        let limit = limit.map_or("ALL".to_owned(), |limit| limit.min(i64::MAX as u64).to_string());
+        let query =
+            format!("SELECT {ENTRY} FROM {} WHERE {SELECTED} ORDER BY seq LIMIT {limit}", self.table());
         Ok(store.sql.query_raw(&query, self.parameters(&store)).await?.map(|row| entry(&row?)))
     }
 
     /// The first event, with its row.
     pub async fn first(&self, store: Store<'_>) -> Result<Option<(Entry, StoredRow)>> {
         let query = format!(
-            "SELECT *, octet_length(tuple) AS size FROM {} WHERE {SELECTED} ORDER BY seq LIMIT 1",
+            "SELECT {ENTRY}, place, columns, tuple FROM {} WHERE {SELECTED} ORDER BY seq LIMIT 1",
             self.table()
         );
         let Some(row) = store.sql.query_opt(&query, &self.parameters(&store)).await? else {
@@ -181,24 +182,14 @@ impl Receipt {
 }
 
 fn entry(row: &Row) -> Result<Entry> {
-    let request = |action| -> Result<Request> {
-        Ok(Request {
-            action,
-            by: row.try_get("requested_by")?,
-            at: row.try_get("requested_at")?,
-            reason: row.try_get("request_reason")?,
-        })
+    let request = match row.try_get("request")? {
+        Some(action) => {
+            Some(from_row!(row, Request { by, at; action, reason: row.try_get("request_reason")? }))
+        }
+        None => None,
     };
-    Ok(Entry {
-        number: row.try_get("seq")?,
-        id: row.try_get("event_id")?,
-        outbox: row.try_get("outbox")?,
-        address: parked::address(row)?,
-        position: row.try_get("position")?,
-        size: parked::size(row)?,
-        parked_at: row.try_get("parked_at")?,
-        cause: row.try_get("cause")?,
-        reason: row.try_get("reason")?,
-        request: row.try_get::<_, Option<_>>("request")?.map(request).transpose()?,
-    })
+    let (address, size) = (from_row!(row, Address { topic, key }), parked::size(row)?);
+    Ok(
+        from_row!(row, Entry { number, id, outbox, position, parked_at, cause, reason; address, size, request }),
+    )
 }

@@ -2,7 +2,7 @@
 
 use jiff::Timestamp;
 use outboxd_base::Result;
-use outboxd_connect::read_lsn;
+use outboxd_connect::from_row;
 use outboxd_decoder::Lsn;
 use outboxd_engine::Position;
 use tokio_postgres::types::{PgLsn, Type};
@@ -28,7 +28,7 @@ impl Sample {
     }
 
     fn from_row(row: &Row) -> Result<Self> {
-        Ok(Self { xmin: row.try_get("sample_xmin")?, lsn: read_lsn(row, "sample_lsn")?.unwrap_or_default() })
+        Ok(Self { xmin: row.try_get("sample_xmin")?, lsn: row.try_get("sample_lsn")? })
     }
 }
 
@@ -55,13 +55,11 @@ impl Store<'_> {
             "SELECT stored_at, system_id, timeline, lsn, ordinal, sample_xmin::text::bigint, sample_lsn
             FROM outboxd.checkpoint WHERE pipeline = $1 ORDER BY seq DESC";
         let checkpoint = |row: &Row| {
-            Ok(Checkpoint {
-                stored_at: row.try_get("stored_at")?,
-                system_id: row.try_get("system_id")?,
-                timeline: row.try_get::<_, i64>("timeline")? as u32,
-                position: read_position(row)?.unwrap_or_default(),
-                sample: Sample::from_row(row)?,
-            })
+            let (timeline, position) =
+                (row.try_get::<_, i64>("timeline")? as u32, read_position(row)?.unwrap_or_default());
+            Ok(
+                from_row!(row, Checkpoint { stored_at, system_id; timeline, position, sample: Sample::from_row(row)? }),
+            )
         };
         self.query(query, &[]).await?.iter().map(checkpoint).collect()
     }
@@ -71,7 +69,7 @@ impl Store<'_> {
         let query = "SELECT c.lsn FROM outboxd.checkpoint c
             JOIN outboxd.pipeline p ON p.name = c.pipeline AND p.system_id = c.system_id
             WHERE p.name = $1 AND c.stored_at <= $2 ORDER BY c.seq DESC LIMIT 1";
-        self.query(query, &[&time]).await?.pop().map_or(Ok(None), |row| Ok(read_lsn(&row, "lsn")?))
+        self.scalar(query, &[&time]).await
     }
 
     /// Whether `lsn` has passed what was the end of the log a moment ago.

@@ -2,6 +2,7 @@
 
 use jiff::Timestamp;
 use outboxd_base::Result;
+use outboxd_connect::from_row;
 use outboxd_engine::Position;
 use outboxd_engine::parking::TopicHold;
 use serde::{Deserialize, Serialize};
@@ -65,14 +66,10 @@ impl Store<'_> {
     pub async fn holds(self) -> Result<Vec<Hold>> {
         let query = "SELECT * FROM outboxd.hold WHERE pipeline = $1 ORDER BY seq";
         let hold = |row: &Row| {
-            Ok(Hold {
-                seq: row.try_get("seq")?,
-                topics: row.try_get("topics")?,
-                reason: row.try_get("reason")?,
-                claim: row.try_get::<_, Option<Json<Claim>>>("replay")?.map(|Json(claim)| claim),
-                position: read_position(row)?,
-                has_lost_start: false,
-            })
+            let claim = row.try_get::<_, Option<Json<Claim>>>("replay")?.map(|Json(claim)| claim);
+            Ok(
+                from_row!(row, Hold { seq, topics, reason; claim, position: read_position(row)?, has_lost_start: false }),
+            )
         };
         self.sql.query_typed(query, &[(&self.name, Type::TEXT)]).await?.iter().map(hold).collect()
     }
@@ -95,13 +92,9 @@ impl Store<'_> {
     }
 
     pub async fn delete_holds(self, seqs: impl IntoIterator<Item = i64>) -> Result<()> {
-        match Vec::from_iter(seqs) {
-            seqs if seqs.is_empty() => Ok(()),
-            seqs => {
-                self.execute("DELETE FROM outboxd.hold WHERE pipeline = $1 AND seq = ANY ($2)", &[&seqs])
-                    .await
-            }
-        }
+        let (delete, seqs) =
+            ("DELETE FROM outboxd.hold WHERE pipeline = $1 AND seq = ANY ($2)", Vec::from_iter(seqs));
+        if seqs.is_empty() { Ok(()) } else { self.execute(delete, &[&seqs]).await }
     }
 
     /// Answers a hold with the stored position, in place of a leader, and ends the last leader's lease.

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use outboxd_base::Result;
-use outboxd_connect::{Sql, quote_literal, read_lsn};
+use outboxd_connect::{Sql, from_row, quote_literal};
 use outboxd_decoder::Lsn;
 use outboxd_engine::{Mark, RowKey};
 use tokio_postgres::types::{Json, PgLsn, Type};
@@ -39,8 +39,8 @@ impl Store<'_> {
         except_outboxes: &[&str],
         limit: i64,
     ) -> Result<Vec<PendingMark>> {
-        let query = "SELECT seq, ctid::text, outbox, key_columns, key_is_unique, columns::text, key_values,
-                CASE WHEN xid IS NOT NULL THEN lsn END AS lsn,
+        let query = "SELECT seq, ctid::text, outbox, key_columns, key_is_unique AS is_unique, columns::text AS layout,
+                key_values AS values, coalesce(CASE WHEN xid IS NOT NULL THEN lsn END, '0/0') AS commit_lsn,
                 coalesce(pg_visible_in_snapshot(xid, pg_current_snapshot()), true) AS is_visible
             FROM outboxd.unmarked WHERE pipeline = $1 AND (due_at <= now() OR $2) AND outbox <> ALL ($3)
             ORDER BY due_at LIMIT $4";
@@ -51,15 +51,8 @@ impl Store<'_> {
             (&limit as _, Type::INT8),
         ];
         let mark = |row: &Row| {
-            let kind = MarkKind {
-                outbox: row.try_get("outbox")?,
-                key_columns: row.try_get("key_columns")?,
-                is_unique: row.try_get("key_is_unique")?,
-                layout: row.try_get("columns")?,
-                is_visible: row.try_get("is_visible")?,
-            };
-            let (seq, ctid, values) = (row.try_get("seq")?, row.try_get("ctid")?, row.try_get("key_values")?);
-            Ok(PendingMark { kind, commit_lsn: read_lsn(row, "lsn")?.unwrap_or_default(), values, seq, ctid })
+            let kind = from_row!(row, MarkKind { outbox, key_columns, is_unique, layout, is_visible });
+            Ok(from_row!(row, PendingMark { commit_lsn, values, seq, ctid; kind }))
         };
         let mut marks =
             self.sql.query_typed(query, &parameters).await?.iter().map(mark).collect::<Result<Vec<_>>>()?;
@@ -108,12 +101,8 @@ impl Lease {
     pub async fn mark_error(&self, sql: &Sql, outboxes: &[&str]) -> Result<Option<String>> {
         let query = "SELECT error FROM outboxd.unmarked WHERE pipeline = $1 AND outbox = ANY ($2) AND error IS NOT NULL
             ORDER BY seq LIMIT 1";
-        Ok(sql
-            .query_cached(query, &[&self.name, &outboxes])
-            .await?
-            .pop()
-            .map(|row| row.try_get(0))
-            .transpose()?)
+        let rows = sql.query_cached(query, &[&self.name, &outboxes]).await?;
+        Ok(rows.first().map(|row| row.try_get(0)).transpose()?)
     }
 
     pub async fn remove_marks(&self, sql: &Client, marks: &[&PendingMark]) -> Result<()> {

@@ -5,7 +5,7 @@ use std::pin::pin;
 
 use futures_util::{Stream, StreamExt, TryStreamExt};
 use outboxd_base::{Error, Result};
-use outboxd_connect::{Database, quote_literal};
+use outboxd_connect::{Database, from_row, quote_literal};
 use outboxd_decoder::tuple::{self, Tuple};
 use outboxd_engine::parking::{Address, Disposition, Parked, ParkedIndex, StoredEvent};
 use outboxd_engine::{Event, OwnedEvent, Place, Shapes};
@@ -64,7 +64,7 @@ impl Store<'_> {
         // The connection answers no other query until these rows have been read.
         let mut rows = pin!(self.sql.query_raw(query, [self.name]).await?);
         while let Some(row) = rows.try_next().await? {
-            index.add(&address(&row)?, size(&row)?);
+            index.add(&from_row!(row, Address { topic, key }), size(&row)?);
         }
         Ok(index)
     }
@@ -77,7 +77,8 @@ impl Store<'_> {
         server: &Database,
         shapes: &impl Shapes,
     ) -> Result<Vec<StoredEvent>> {
-        let query = "SELECT seq, topic, key, size, reason, request, outbox, place, columns, wanted,
+        let query = "SELECT seq, topic, key, size, reason, outbox, place, columns, wanted,
+                request IS NOT DISTINCT FROM 'retry' AS retry_requested, request IS NOT DISTINCT FROM 'drop' AS drop_requested,
                 CASE WHEN wanted AND size <= $4::bigint THEN tuple END AS tuple
             FROM (SELECT *, sum(size * wanted::int) OVER (ORDER BY seq) - size * wanted::int AS bytes_before FROM (
                 SELECT *, octet_length(tuple) AS size, $5 OR coalesce(request = 'retry', cause <> 'refused') AS wanted
@@ -85,7 +86,7 @@ impl Store<'_> {
             WHERE bytes_before < $4 ORDER BY seq";
         let mut page = Vec::new();
         for row in self.query(query, &[&after, &PAGE_ROWS, &PAGE_BYTES, &every_row]).await? {
-            let (seq, request): (i64, Option<&str>) = (row.try_get("seq")?, row.try_get("request")?);
+            let seq: i64 = row.try_get("seq")?;
             let tuple = match row.try_get("tuple")? {
                 // A large row gets a connection of its own, since a connection keeps the largest buffer it has needed.
                 None if row.try_get("wanted")? => {
@@ -94,18 +95,13 @@ impl Store<'_> {
                 }
                 tuple => tuple,
             };
-            page.push(StoredEvent {
-                seq,
-                address: address(&row)?,
-                size: size(&row)?,
-                reason: row.try_get("reason")?,
-                retry_requested: request == Some("retry"),
-                drop_requested: request == Some("drop"),
-                event: tuple
-                    .map(|tuple| StoredRow::read(&row, tuple))
-                    .transpose()?
-                    .map(|row| row.into_event(shapes)),
-            });
+            let stored = tuple.map(|tuple| StoredRow::read(&row, tuple)).transpose()?;
+            let (address, size, event) = (
+                from_row!(row, Address { topic, key }),
+                size(&row)?,
+                stored.map(|row| row.into_event(shapes)),
+            );
+            page.push(from_row!(row, StoredEvent { reason, retry_requested, drop_requested; seq, address, size, event }));
         }
         Ok(page)
     }
@@ -113,12 +109,8 @@ impl Store<'_> {
     /// Where the events with these numbers came from.
     pub async fn parked_places(self, seqs: RangeInclusive<i64>) -> Result<Vec<Place>> {
         let query = "SELECT place FROM outboxd.parked WHERE pipeline = $1 AND seq BETWEEN $2 AND $3";
-        Ok(self
-            .scalars(query, &[seqs.start(), seqs.end()])
-            .await?
-            .into_iter()
-            .map(|Json(place)| place)
-            .collect())
+        let places = self.scalars(query, &[seqs.start(), seqs.end()]).await?;
+        Ok(places.into_iter().map(|Json(place)| place).collect())
     }
 
     /// The parked and dropped events with these numbers. With `by_position`, a position takes the place of the row.
@@ -127,23 +119,16 @@ impl Store<'_> {
         seqs: RangeInclusive<i64>,
         by_position: bool,
     ) -> Result<impl Stream<Item = Result<Withheld>> + use<>> {
-        let query = "SELECT dropped, outbox, event_id, place, columns, position,
+        let query = "SELECT is_dropped, outbox, event_id AS id, place, columns, position,
                 CASE WHEN NOT $4 OR position IS NULL THEN tuple END AS tuple
-            FROM (SELECT pipeline, seq, outbox, event_id, place, columns, position, tuple, false AS dropped FROM outboxd.parked
+            FROM (SELECT pipeline, seq, outbox, event_id, place, columns, position, tuple, false AS is_dropped FROM outboxd.parked
                 UNION ALL SELECT pipeline, seq, outbox, event_id, place, columns, position, tuple, true FROM outboxd.dropped) withheld
             WHERE pipeline = $1 AND seq BETWEEN $2 AND $3";
         let parameters: [&(dyn ToSql + Sync); _] = [&self.name, seqs.start(), seqs.end(), &by_position];
         Ok(self.sql.query_raw(query, parameters).await?.map(|row| {
             let row = row?;
-            Ok(Withheld {
-                is_dropped: row.try_get("dropped")?,
-                id: row.try_get("event_id")?,
-                position: row.try_get("position")?,
-                row: row
-                    .try_get::<_, Option<_>>("tuple")?
-                    .map(|tuple| StoredRow::read(&row, tuple))
-                    .transpose()?,
-            })
+            let stored = row.try_get::<_, Option<_>>("tuple")?.map(|tuple| StoredRow::read(&row, tuple));
+            Ok(from_row!(row, Withheld { is_dropped, id, position; row: stored.transpose()? }))
         }))
     }
 
@@ -201,7 +186,7 @@ impl Store<'_> {
                 (&obstacle.id, Type::BYTEA),
                 (&obstacle.address.topic, Type::TEXT),
                 (&obstacle.address.key, Type::BYTEA),
-                (&obstacle.cause.as_str(), Type::TEXT),
+                (&obstacle.cause.as_ref(), Type::TEXT),
                 // A reason may quote a row's bytes, and `text` cannot hold them all.
                 (&printable(&obstacle.reason), Type::TEXT),
                 (&Json(event.place), Type::JSONB),
@@ -225,7 +210,7 @@ impl Store<'_> {
                 Disposition::Dropped => dropped.push(*seq),
                 Disposition::Kept(it) => kept.push((
                     *seq,
-                    it.cause.as_str(),
+                    it.cause.as_ref(),
                     printable(&it.reason),
                     &it.address.topic,
                     &it.address.key,
@@ -257,10 +242,6 @@ fn row_key(Event { shape, row, .. }: &Event<'_>) -> Option<Vec<String>> {
         String::from_utf8(row.get(*index).copied().flatten().unwrap_or_default().to_vec()).ok()
     };
     shape.key.as_ref().filter(|key| key.is_unique)?.indexes.iter().map(text).collect()
-}
-
-pub(crate) fn address(row: &Row) -> Result<Address> {
-    Ok(Address { topic: row.try_get("topic")?, key: row.try_get("key")? })
 }
 
 pub(crate) fn size(row: &Row) -> Result<usize> {

@@ -1,7 +1,7 @@
 //! One pipeline's state, as seen through a connection or a transaction.
 
 use outboxd_base::{Error, Result};
-use outboxd_connect::{quote_literal, read_lsn};
+use outboxd_connect::quote_literal;
 use outboxd_engine::{Position, State};
 use serde::de::DeserializeOwned;
 use serde_json::Value;
@@ -74,10 +74,8 @@ impl Store<'_> {
 
     /// Whether some pipeline streams from this slot.
     pub async fn is_a_pipelines(self, slot: &str) -> Result<bool> {
-        Ok(self
-            .sql
-            .query_one_scalar("SELECT EXISTS (SELECT FROM outboxd.pipeline WHERE slot = $1)", &[&slot])
-            .await?)
+        let query = "SELECT EXISTS (SELECT FROM outboxd.pipeline WHERE slot = $1)";
+        Ok(self.sql.query_one_scalar(query, &[&slot]).await?)
     }
 
     /// Leaves word for `outboxd status`, unless a process with another `term` is leading. Never waits for the row.
@@ -130,5 +128,8 @@ pub(crate) fn parse<T: DeserializeOwned>(json: Value) -> Result<T> {
 /// Reads the columns `lsn` and `ordinal`.
 pub(crate) fn read_position(row: &Row) -> Result<Option<Position>> {
     let ordinal = row.try_get::<_, Option<i64>>("ordinal")?;
-    Ok(read_lsn(row, "lsn")?.zip(ordinal).map(|(lsn, ordinal)| Position { lsn, ordinal: ordinal as u32 }))
+    Ok(row
+        .try_get::<_, Option<_>>("lsn")?
+        .zip(ordinal)
+        .map(|(lsn, ordinal)| Position { lsn, ordinal: ordinal as u32 }))
 }

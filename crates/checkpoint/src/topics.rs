@@ -3,6 +3,7 @@
 use std::collections::HashMap;
 
 use outboxd_base::Result;
+use outboxd_connect::from_row;
 use outboxd_engine::KnownTopic;
 use tokio_postgres::Row;
 
@@ -14,10 +15,9 @@ impl Store<'_> {
         let query = "SELECT name, id, partitions, compacted, on_demand, fault FROM outboxd.topic
             WHERE pipeline = $1 AND ($2::text[] IS NULL OR name = ANY ($2))";
         let topic = |row: &Row| {
-            let (id, partitions, compacted) = (row.try_get(1)?, row.try_get(2)?, row.try_get(3)?);
             Ok((
-                row.try_get(0)?,
-                KnownTopic { id, partitions, compacted, on_demand: row.try_get(4)?, fault: row.try_get(5)? },
+                row.try_get("name")?,
+                from_row!(row, KnownTopic { id, partitions, compacted, on_demand, fault }),
             ))
         };
         // Commands also read state from before the table was added.

@@ -10,7 +10,7 @@ use tokio::task::spawn_blocking;
 use crate::conninfo::Keywords;
 use crate::options::{self, Host, Options, SslMode};
 use crate::session::{Request, Vetted};
-use crate::{Backend, Error, Failure, Secret, Socket, Sql, login, passfile, socket, tls};
+use crate::{Error, Failure, Secret, Socket, login, passfile, socket, tls};
 
 /// The SQLSTATE of a login that `pg_hba.conf` turns away.
 const NOT_AUTHORIZED: &str = "28000";
@@ -21,13 +21,6 @@ pub struct Database {
     hosts: Vec<Host>,
     options: Arc<Options>,
     password: Option<Secret>,
-}
-
-/// A replication connection that is ready for its first command.
-#[derive(Debug)]
-pub struct Wire {
-    pub socket: Socket,
-    pub walsender: Backend,
 }
 
 impl Database {
@@ -54,34 +47,17 @@ impl Database {
         Self { password: Some(source), ..self }
     }
 
-    /// Connects to the first host that is a primary.
-    pub async fn sql(&self, application_name: &str) -> Result<Sql, Error> {
-        Ok(self.unwatched_sql(application_name).await?.watched())
-    }
-
-    pub(crate) async fn unwatched_sql(&self, application_name: &str) -> Result<Sql, Error> {
-        let request = Request { application_name, replication: false, settings: &[] };
-        let (socket, session, host) = self.find_primary(&request).await?;
-        let adopted = Sql::adopt(socket, self.backend(&host, session.pid), session.version).await;
-        adopted.map_err(|error| Error::Connect(vec![(host.to_string(), error.into())]))
-    }
-
-    /// Opens a logical replication connection to the first host that is a primary.
-    pub async fn replication(
+    /// Logs in, for replication if there are `settings` for that. Also gives this database pinned to the address reached.
+    pub(crate) async fn find_primary(
         &self,
         application_name: &str,
-        settings: &[(&str, &str)],
-    ) -> Result<Wire, Error> {
-        let request = Request { application_name, replication: true, settings };
-        let (socket, session, host) = self.find_primary(&request).await?;
-        Ok(Wire { socket, walsender: self.backend(&host, session.pid) })
-    }
-
-    fn backend(&self, host: &Host, pid: i32) -> Backend {
-        Backend { server: Self { hosts: vec![host.clone()], ..self.clone() }, pid }
-    }
-
-    async fn find_primary(&self, request: &Request<'_>) -> Result<(Socket, Vetted, Host), Error> {
+        settings: Option<&[(&str, &str)]>,
+    ) -> Result<(Socket, Vetted, Self), Error> {
+        let request = &Request {
+            application_name,
+            replication: settings.is_some(),
+            settings: settings.unwrap_or_default(),
+        };
         let password = self.read_password().await?;
         let mut failures = Vec::new();
         for host in &self.hosts {
@@ -93,7 +69,9 @@ impl Database {
                 let attempt = Attempt { host: &host, options: &self.options, request, password: &password };
                 // Boxed to keep the futures of all callers small.
                 match self.in_time(Box::pin(attempt.run())).await {
-                    Ok((socket, session)) => return Ok((socket, session, host)),
+                    Ok((socket, session)) => {
+                        return Ok((socket, session, Self { hosts: vec![host], ..self.clone() }));
+                    }
                     Err(failure) => failures.push((label(&host), failure)),
                 }
             }

@@ -3,9 +3,8 @@
 //! The characters come from Postgres's own `convert`. Libraries follow the web's or glibc's tables, which
 //! differ from it, and a key that is converted differently no longer finds its row.
 
-use std::sync::{Mutex, PoisonError};
-
 use outboxd_decoder::Encoding;
+use parking_lot::Mutex;
 use tokio_postgres::{Client, Error, SimpleQueryMessage};
 
 /// Converting every character of a large encoding takes Postgres up to a second, so it is done once.
@@ -38,13 +37,12 @@ const CHARACTERS: &str = r"DO $$
 /// `None` for UTF8.
 pub async fn server_encoding(sql: &Client) -> Result<Option<Encoding>, Error> {
     let name: String = sql.query_typed_one("SHOW server_encoding", &[]).await?.try_get(0)?;
-    let known = || KNOWN.lock().unwrap_or_else(PoisonError::into_inner);
-    if name != "UTF8" && known().iter().all(|encoding| *encoding.name != name) {
+    if name != "UTF8" && KNOWN.lock().iter().all(|encoding| *encoding.name != name) {
         for message in sql.simple_query(CHARACTERS).await? {
             if let SimpleQueryMessage::Row(row) = message {
-                known().push(Encoding::new(&name, row.try_get(0)?.unwrap_or_default()));
+                KNOWN.lock().push(Encoding::new(&name, row.try_get(0)?.unwrap_or_default()));
             }
         }
     }
-    Ok(known().iter().find(|encoding| *encoding.name == name).cloned())
+    Ok(KNOWN.lock().iter().find(|encoding| *encoding.name == name).cloned())
 }

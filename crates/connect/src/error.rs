@@ -7,6 +7,8 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use fallible_iterator::FallibleIterator;
+use openssl::error::ErrorStack;
+use openssl::ssl;
 use outboxd_base::postgres::with_hint;
 use postgres_protocol::message::backend::ErrorFields;
 
@@ -90,12 +92,32 @@ impl From<io::Error> for Failure {
     fn from(error: io::Error) -> Self {
         if let Some(tls) = error.get_ref().and_then(|inner| inner.downcast_ref()) {
             // TLS 1.3 reports a refused client certificate only after the handshake.
-            return crate::tls::failure(tls);
+            return tls_failure(tls);
         }
         match error.kind() {
             io::ErrorKind::UnexpectedEof => Self::Io(io::Error::other("it closed the connection")),
             _ => Self::Io(error),
         }
+    }
+}
+
+/// Tells a link that broke, which may mend, from a peer that said no.
+pub(crate) fn tls_failure(error: &ssl::Error) -> Failure {
+    match error.ssl_error().map(tls_reason) {
+        Some(reason) if !reason.contains("unexpected eof") => {
+            Failure::Tls(format!("{reason}; check sslcert, sslkey and the server's ssl settings"))
+        }
+        _ => Failure::Io(io::Error::other("it closed the TLS connection")),
+    }
+}
+
+pub(crate) fn tls_reason(stack: &ErrorStack) -> &'static str {
+    stack.errors().iter().find_map(|error| error.reason()).unwrap_or("unknown OpenSSL error")
+}
+
+impl From<ErrorStack> for Failure {
+    fn from(stack: ErrorStack) -> Self {
+        Self::TlsSetup(format!("cannot set up TLS: {}", tls_reason(&stack)))
     }
 }
 

@@ -5,34 +5,24 @@
 
 use tokio::time::Instant;
 
-#[derive(Debug)]
+#[derive(Debug, Default)]
 pub(crate) struct Exchange {
     sent: Tags,
     received: Tags,
     unanswered: usize,
     /// False while our own side is too slow to take what has arrived.
     is_reading: bool,
-    last_moved: Instant,
+    last_moved: Option<Instant>,
 }
 
 impl Exchange {
-    pub(crate) fn new(now: Instant) -> Self {
-        Self {
-            sent: Tags::default(),
-            received: Tags::default(),
-            unanswered: 0,
-            is_reading: false,
-            last_moved: now,
-        }
-    }
-
     pub(crate) fn handle_sent(&mut self, bytes: &[u8], now: Instant) {
-        self.last_moved = now;
+        self.last_moved = Some(now);
         self.sent.scan(bytes, |tag| self.unanswered += usize::from(matches!(tag, b'S' | b'Q')));
     }
 
     pub(crate) fn handle_received(&mut self, bytes: &[u8], now: Instant) {
-        (self.last_moved, self.is_reading) = (now, false);
+        (self.last_moved, self.is_reading) = (Some(now), false);
         // After CopyInResponse the server ignores the Sync that was sent with the COPY, and waits for data.
         self.received.scan(bytes, |tag| {
             self.unanswered = self.unanswered.saturating_sub(usize::from(matches!(tag, b'Z' | b'G')));
@@ -46,7 +36,7 @@ impl Exchange {
 
     pub(crate) fn silent_since(&self) -> Option<Instant> {
         let is_waiting = self.unanswered > 0 || self.sent.is_inside_message();
-        (is_waiting && self.is_reading).then_some(self.last_moved)
+        self.last_moved.filter(|_| is_waiting && self.is_reading)
     }
 }
 
@@ -101,7 +91,7 @@ mod tests {
         ];
         for piece in 1..20 {
             let now = Instant::now();
-            let mut exchange = Exchange::new(now);
+            let mut exchange = Exchange::default();
             for (sent, received, is_owed) in steps {
                 messages(sent).chunks(piece).for_each(|bytes| exchange.handle_sent(bytes, now));
                 messages(received).chunks(piece).for_each(|bytes| exchange.handle_received(bytes, now));
@@ -114,7 +104,7 @@ mod tests {
     #[test]
     fn a_client_that_does_not_take_its_rows_is_not_waiting() {
         let now = Instant::now();
-        let mut exchange = Exchange::new(now);
+        let mut exchange = Exchange::default();
         exchange.handle_sent(&messages("Q"), now);
         exchange.handle_received(&messages("TD"), now);
         assert_eq!(exchange.silent_since(), None);

@@ -8,11 +8,13 @@
 //! SQL and replication connections share every step, so they cannot differ in whom they trust or
 //! which server they choose. Only a finished login is handed to `tokio-postgres`.
 
+mod connection;
 mod conninfo;
 mod database;
 mod encoding;
 mod error;
 mod exchange;
+mod handover;
 mod liveness;
 mod login;
 mod options;
@@ -20,19 +22,16 @@ mod passfile;
 mod secret;
 mod session;
 mod socket;
-mod sql;
 mod tls;
 
-pub use database::{Database, Wire};
+pub use connection::{Sql, Wire};
+pub use database::Database;
 pub use encoding::server_encoding;
 pub use error::{Error, Failure, ServerError};
 pub use liveness::{Backend, Link};
 pub use outboxd_base::postgres::describe;
-use outboxd_decoder::Lsn;
 pub use secret::Secret;
 pub use socket::Socket;
-pub use sql::Sql;
-use tokio_postgres::types::PgLsn;
 
 /// Quotes a name for use in SQL.
 pub fn quote_ident(name: &str) -> String {
@@ -47,7 +46,11 @@ pub fn quote_literal(text: &str) -> String {
     format!("'{}'", text.replace('\'', "''"))
 }
 
-/// Reads a `pg_lsn` column.
-pub fn read_lsn(row: &tokio_postgres::Row, column: &str) -> Result<Option<Lsn>, tokio_postgres::Error> {
-    Ok(row.try_get::<_, Option<PgLsn>>(column)?.map(|lsn| Lsn(lsn.into())))
+/// Builds a struct from a row. The fields before a semicolon are read from the columns of their names, and those
+/// after it are written as usual.
+#[macro_export]
+macro_rules! from_row {
+    ($row:ident, $name:ident { $($column:ident),* $(; $($others:tt)*)? }) => {
+        $name { $($column: $row.try_get(stringify!($column))?,)* $($($others)*)? }
+    };
 }

@@ -4,15 +4,17 @@
 //! server, on a new connection, what the backend is doing. A backend that is working is waited for, however
 //! long it takes. A backend that waits for us while we wait for it will never answer.
 
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::Arc;
 use std::time::Duration;
 
 use outboxd_base::Activity;
+use parking_lot::Mutex;
+use tokio::task::AbortHandle;
 use tokio::time::{Instant, sleep, timeout};
 use tokio_postgres::types::Type;
 
 use crate::exchange::Exchange;
-use crate::{Database, Error, Failure};
+use crate::{Database, Error, Failure, handover};
 
 /// How long a request may go unanswered before its backend is looked at, and the pause between two looks.
 const SILENCE: Duration = Duration::from_secs(4);
@@ -50,8 +52,12 @@ impl Backend {
     }
 
     async fn look(&self) -> Activity {
-        let sql = match self.server.unwatched_sql("outboxd-watchdog").await {
-            Ok(sql) => sql,
+        let connect = async {
+            let (socket, ..) = self.server.find_primary("outboxd-watchdog", None).await?;
+            handover::adopt(socket, Arc::default()).await
+        };
+        let (sql, _driver) = match connect.await {
+            Ok(connected) => connected,
             Err(error) if is_unreachable(&error) => return Activity::Idle,
             Err(_) => return Activity::Unknown,
         };
@@ -80,30 +86,27 @@ fn is_unreachable(error: &Error) -> bool {
 #[derive(Debug, Clone)]
 pub struct Link {
     pub backend: Backend,
-    exchange: Arc<Mutex<Exchange>>,
+    pub(crate) exchange: Arc<Mutex<Exchange>>,
 }
 
 impl Link {
-    pub(crate) fn new(backend: Backend) -> Self {
-        Self { backend, exchange: Arc::new(Mutex::new(Exchange::new(Instant::now()))) }
-    }
-
     /// Since when the connection has been waiting for the server, with no byte moving either way.
     pub fn silent_since(&self) -> Option<Instant> {
-        self.exchange().silent_since()
+        self.exchange.lock().silent_since()
     }
 
-    pub(crate) fn exchange(&self) -> MutexGuard<'_, Exchange> {
-        self.exchange.lock().unwrap_or_else(PoisonError::into_inner)
-    }
-
-    /// Returns once the link is known to be dead.
-    pub(crate) async fn died(&self) {
+    /// Ends the task that drives the connection, once the link is known to be dead.
+    pub(crate) async fn close_when_dead(self, driver: AbortHandle) {
         loop {
             sleep(SILENCE / 2).await;
             if let Some(since) = self.silent_since().filter(|since| since.elapsed() >= SILENCE) {
                 if self.backend.has_fallen_silent().await && self.silent_since() == Some(since) {
-                    return;
+                    let backend = self.backend.pid;
+                    tracing::warn!(
+                        backend,
+                        "a connection to Postgres has stopped answering, so it is dropped"
+                    );
+                    return driver.abort();
                 }
                 sleep(SILENCE / 2).await;
             }

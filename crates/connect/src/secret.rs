@@ -6,8 +6,8 @@ use std::os::unix::process::CommandExt;
 use std::path::PathBuf;
 use std::process::{Command, Stdio};
 use std::sync::mpsc;
+use std::thread;
 use std::time::Duration;
-use std::{fmt, thread};
 
 use rustix::process::{Pid, Signal, kill_process_group};
 use secrecy::SecretString;
@@ -18,12 +18,12 @@ const COMMAND_TIMEOUT: Duration = Duration::from_secs(30);
 const MAX_BYTES: u64 = 1 << 20;
 
 /// Where a password or token comes from.
-#[derive(Clone)]
+#[derive(Clone, derive_more::Debug)]
 pub enum Secret {
     /// The contents of a file.
     File(PathBuf),
-    /// What a command prints, run under `sh -c` for at most 30 seconds.
-    Command(String),
+    /// What a command prints, run under `sh -c` for at most 30 seconds. The command line can hold a secret of its own.
+    Command(#[debug(skip)] String),
 }
 
 impl Secret {
@@ -39,16 +39,6 @@ impl Secret {
             }
         };
         Ok(text.into())
-    }
-}
-
-/// A command line can hold a secret of its own.
-impl fmt::Debug for Secret {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match self {
-            Self::File(path) => f.debug_tuple("File").field(path).finish(),
-            Self::Command(_) => f.debug_tuple("Command").finish_non_exhaustive(),
-        }
     }
 }
 

@@ -21,6 +21,7 @@ use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::TcpStream;
 use tokio_openssl::SslStream;
 
+use crate::error::{tls_failure, tls_reason};
 use crate::options::{SslMode, TlsOptions};
 use crate::{Failure, Socket};
 
@@ -50,7 +51,7 @@ pub(crate) async fn negotiate(mut tcp: TcpStream, host: &str, tls: &TlsOptions) 
     if let Err(error) = Pin::new(&mut stream).connect().await {
         let verdict = stream.ssl().verify_result();
         let distrusted = verifies && verdict != X509VerifyResult::OK;
-        return Err(if distrusted { untrusted(verdict.error_string(), host) } else { failure(&error) });
+        return Err(if distrusted { untrusted(verdict.error_string(), host) } else { tls_failure(&error) });
     }
     if let (SslMode::VerifyFull, Ok(address)) = (tls.mode, host.parse())
         && !stream.ssl().peer_certificate().is_some_and(|cert| names_address(&cert, address))
@@ -105,7 +106,7 @@ fn load<T>(
     // The openssl crate panics on such a path.
     path.to_str().ok_or_else(|| unusable(&"its name is not UTF-8"))?;
     let bytes = fs::read(path).map_err(|error| unusable(&error))?;
-    parse(&bytes).map_err(|error| unusable(&reason(&error)))
+    parse(&bytes).map_err(|error| unusable(&tls_reason(&error)))
 }
 
 fn session(mut context: SslContextBuilder, host: &str, tls: &TlsOptions) -> Result<Ssl, ErrorStack> {
@@ -158,24 +159,4 @@ fn untrusted(why: &str, host: &str) -> Failure {
     Failure::Tls(format!(
         "the server's certificate is not trusted for {host:?} ({why}); check sslrootcert and the host name"
     ))
-}
-
-/// Tells a link that broke, which may mend, from a peer that said no.
-pub(crate) fn failure(error: &ssl::Error) -> Failure {
-    match error.ssl_error().map(reason) {
-        Some(reason) if !reason.contains("unexpected eof") => {
-            Failure::Tls(format!("{reason}; check sslcert, sslkey and the server's ssl settings"))
-        }
-        _ => Failure::Io(io::Error::other("it closed the TLS connection")),
-    }
-}
-
-fn reason(stack: &ErrorStack) -> &'static str {
-    stack.errors().iter().find_map(|error| error.reason()).unwrap_or("unknown OpenSSL error")
-}
-
-impl From<ErrorStack> for Failure {
-    fn from(stack: ErrorStack) -> Self {
-        Self::TlsSetup(format!("cannot set up TLS: {}", reason(&stack)))
-    }
 }

@@ -1,10 +1,25 @@
-use std::fmt;
+use std::error::Error;
 use std::str::FromStr;
+
+use postgres_types::{FromSql, PgLsn, Type, accepts};
 
 /// A position in the write-ahead log. Parses and prints as Postgres does: `16/B374D848`.
 #[derive(
-    Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord, Hash, serde::Serialize, serde::Deserialize,
+    Clone,
+    Copy,
+    Default,
+    PartialEq,
+    Eq,
+    PartialOrd,
+    Ord,
+    Hash,
+    derive_more::Debug,
+    derive_more::Display,
+    serde::Serialize,
+    serde::Deserialize,
 )]
+#[display("{:X}/{:X}", _0 >> 32, *_0 as u32)]
+#[debug("{self}")]
 #[serde(into = "String", try_from = "String")]
 pub struct Lsn(pub u64);
 
@@ -30,18 +45,6 @@ impl FromStr for Lsn {
     }
 }
 
-impl fmt::Display for Lsn {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "{:X}/{:X}", self.0 >> 32, self.0 as u32)
-    }
-}
-
-impl fmt::Debug for Lsn {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        fmt::Display::fmt(self, f)
-    }
-}
-
 impl From<Lsn> for String {
     fn from(lsn: Lsn) -> Self {
         lsn.to_string()
@@ -54,6 +57,14 @@ impl TryFrom<String> for Lsn {
     fn try_from(text: String) -> Result<Self, InvalidLsn> {
         text.parse()
     }
+}
+
+impl FromSql<'_> for Lsn {
+    fn from_sql(kind: &Type, raw: &[u8]) -> Result<Self, Box<dyn Error + Send + Sync>> {
+        PgLsn::from_sql(kind, raw).map(|lsn| Self(lsn.into()))
+    }
+
+    accepts!(PG_LSN);
 }
 
 #[cfg(test)]

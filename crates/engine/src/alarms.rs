@@ -5,9 +5,11 @@
 //! and `check` can name the same cause from any machine.
 
 use std::collections::BTreeMap;
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::Arc;
 
+use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
+use strum::{EnumIter, IntoStaticStr};
 
 use crate::State;
 
@@ -15,8 +17,11 @@ pub const WAITS_FOR_STANDBY: &str =
     "checkpoints wait for a synchronous standby, so the slot cannot advance; bring the standby back";
 
 /// The kind of fault. Its name is the `cause` label of the metric.
-#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[derive(
+    Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize, EnumIter, IntoStaticStr,
+)]
 #[serde(rename_all = "snake_case")]
+#[strum(serialize_all = "snake_case")]
 pub enum Cause {
     /// Events wait for Postgres or Kafka, which is slow and not dead.
     Waiting,
@@ -39,18 +44,6 @@ pub enum Cause {
 }
 
 impl Cause {
-    pub const ALL: [(Self, &str); 9] = [
-        (Self::Waiting, "waiting"),
-        (Self::Partition, "partition"),
-        (Self::Topic, "topic"),
-        (Self::Marking, "marking"),
-        (Self::Stranded, "stranded"),
-        (Self::Ids, "ids"),
-        (Self::ReplayWindow, "replay_window"),
-        (Self::Unfenced, "unfenced"),
-        (Self::Outdated, "outdated"),
-    ];
-
     /// Whether the relay is failing at part of its job. Otherwise the alarm is only a warning.
     pub fn is_fault(self) -> bool {
         !matches!(self, Self::ReplayWindow | Self::Unfenced | Self::Outdated)
@@ -81,12 +74,12 @@ impl Alarms {
     pub fn set(&self, cause: Cause, subject: &str, message: Option<String>) {
         let key = (cause, subject.to_owned());
         let Some(message) = message else {
-            if self.lock().remove(&key).is_some() {
+            if self.0.lock().remove(&key).is_some() {
                 tracing::info!(?cause, subject, "the alarm has cleared");
             }
             return;
         };
-        if self.lock().insert(key, message.clone()).as_ref() != Some(&message) {
+        if self.0.lock().insert(key, message.clone()).as_ref() != Some(&message) {
             match cause.is_fault() {
                 true => tracing::error!("{message}"),
                 false => tracing::warn!("{message}"),
@@ -98,7 +91,7 @@ impl Alarms {
     pub fn set_all(&self, cause: Cause, alarms: impl IntoIterator<Item = (String, String)>) {
         let is_ours = |key: &&(Cause, String)| key.0 == cause;
         let mut next: BTreeMap<_, _> =
-            self.lock().keys().filter(is_ours).map(|key| (key.1.clone(), None)).collect();
+            self.0.lock().keys().filter(is_ours).map(|key| (key.1.clone(), None)).collect();
         next.extend(alarms.into_iter().map(|(subject, message)| (subject, Some(message))));
         next.into_iter().for_each(|(subject, message)| self.set(cause, &subject, message));
     }
@@ -106,15 +99,11 @@ impl Alarms {
     pub fn list(&self) -> Vec<Alarm> {
         let alarm =
             |((cause, _), message): (&(Cause, _), &String)| Alarm { cause: *cause, message: message.clone() };
-        self.lock().iter().map(alarm).collect()
+        self.0.lock().iter().map(alarm).collect()
     }
 
     /// The next leader raises again whatever still holds.
     pub(crate) fn clear(&self) {
-        self.lock().clear();
-    }
-
-    fn lock(&self) -> MutexGuard<'_, BTreeMap<(Cause, String), String>> {
-        self.0.lock().unwrap_or_else(PoisonError::into_inner)
+        self.0.lock().clear();
     }
 }

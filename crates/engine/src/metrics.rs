@@ -3,8 +3,8 @@
 use std::collections::HashSet;
 use std::sync::atomic::AtomicI64;
 use std::sync::atomic::Ordering::Relaxed;
-use std::sync::{Mutex, MutexGuard, PoisonError};
 
+use parking_lot::Mutex;
 use prometheus_client::metrics::counter::Counter;
 use prometheus_client::metrics::family::Family;
 use prometheus_client::metrics::gauge::Gauge;
@@ -22,7 +22,8 @@ const LATENCY_BUCKETS: [f64; 17] =
 
 type Labels = [(&'static str, String); 1];
 
-#[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, strum::EnumIter, strum::IntoStaticStr)]
+#[strum(serialize_all = "snake_case")]
 pub enum Role {
     #[default]
     Connecting,
@@ -65,12 +66,12 @@ struct Condition {
 
 impl Metrics {
     pub fn role(&self) -> Role {
-        self.condition().role
+        self.condition.lock().role
     }
 
     /// Why events are not flowing, if the relay knows.
     pub fn trouble(&self) -> Option<String> {
-        self.condition().trouble.clone()
+        self.condition.lock().trouble.clone()
     }
 
     /// When the oldest event that has been read but not acknowledged committed, in Unix microseconds.
@@ -79,7 +80,7 @@ impl Metrics {
     }
 
     pub(crate) fn set_role(&self, role: Role) {
-        self.condition().role = role;
+        self.condition.lock().role = role;
         if role != Role::Leader {
             self.alarms.clear();
         }
@@ -95,7 +96,7 @@ impl Metrics {
 
     /// Returns whether that is news.
     pub(crate) fn set_trouble(&self, trouble: Option<String>) -> bool {
-        std::mem::replace(&mut self.condition().trouble, trouble.clone()) != trouble
+        std::mem::replace(&mut self.condition.lock().trouble, trouble.clone()) != trouble
     }
 
     pub(crate) fn set_oldest_unsent(&self, committed_at: Option<i64>) {
@@ -103,16 +104,12 @@ impl Metrics {
     }
 
     pub(crate) fn count_delivered(&self, topic: &str, events: u64, bytes: u64) {
-        let topics = &mut self.condition().labelled_topics;
+        let topics = &mut self.condition.lock().labelled_topics;
         let labelled =
             topics.contains(topic) || topics.len() < TOPIC_LABELS && topics.insert(topic.to_owned());
         let labels = [("topic", if labelled { topic } else { OTHER_TOPICS }.to_owned())];
         self.events.get_or_create(&labels).inc_by(events);
         self.bytes.get_or_create(&labels).inc_by(bytes);
-    }
-
-    fn condition(&self) -> MutexGuard<'_, Condition> {
-        self.condition.lock().unwrap_or_else(PoisonError::into_inner)
     }
 }
 
@@ -124,7 +121,7 @@ mod tests {
     fn topic_labels_are_bounded() {
         let metrics = Metrics::default();
         (0..1000).for_each(|topic| metrics.count_delivered(&format!("topic-{topic}"), 1, 1));
-        assert_eq!(metrics.condition().labelled_topics.len(), TOPIC_LABELS);
+        assert_eq!(metrics.condition.lock().labelled_topics.len(), TOPIC_LABELS);
         assert_eq!(metrics.events.get_or_create(&[("topic", OTHER_TOPICS.to_owned())]).get(), 744);
     }
 }

@@ -1,6 +1,5 @@
 //! Places in the log, for checkpoints and for records.
 
-use std::fmt;
 use std::str::FromStr;
 
 use outboxd_decoder::{Lsn, Origin};
@@ -46,7 +45,8 @@ pub struct Progress {
 
 /// The `outboxd-position` header: timeline, commit LSN and ordinal in fixed-width hexadecimal, so that
 /// text order is commit order.
-#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash, derive_more::Display)]
+#[display("{}", self.encode().escape_ascii())]
 pub struct EventPosition {
     pub timeline: u32,
     pub commit_lsn: Lsn,
@@ -68,12 +68,6 @@ impl EventPosition {
             }
         }
         text
-    }
-}
-
-impl fmt::Display for EventPosition {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(&String::from_utf8_lossy(&self.encode()))
     }
 }
 

@@ -1,7 +1,9 @@
 //! What the leader is waiting for, as its parts tell the watchdog.
 
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::Arc;
 use std::time::Instant;
+
+use parking_lot::Mutex;
 
 /// Work on the connection that stores checkpoints.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -25,7 +27,7 @@ pub(crate) struct Snapshot {
 /// Clones share the state.
 #[derive(Clone)]
 pub(crate) struct Waits {
-    state: Arc<Mutex<Snapshot>>,
+    pub(crate) state: Arc<Mutex<Snapshot>>,
     now: fn() -> Instant,
 }
 
@@ -38,7 +40,7 @@ impl Waits {
     }
 
     pub(crate) fn handle_turn(&self, oldest_record: Option<(&str, i32, Instant)>) {
-        let mut state = self.lock();
+        let mut state = self.state.lock();
         state.turned_at = (self.now)();
         if state.oldest_record.as_ref().map(|record| record.2) != oldest_record.map(|record| record.2) {
             state.oldest_record =
@@ -48,12 +50,8 @@ impl Waits {
 
     /// The work lasts until the result is dropped.
     pub(crate) fn begin(&self, step: Step) -> Work {
-        self.lock().step = Some((step, (self.now)()));
+        self.state.lock().step = Some((step, (self.now)()));
         Work(self.clone())
-    }
-
-    pub(crate) fn lock(&self) -> MutexGuard<'_, Snapshot> {
-        self.state.lock().unwrap_or_else(PoisonError::into_inner)
     }
 }
 
@@ -61,7 +59,7 @@ pub(crate) struct Work(Waits);
 
 impl Work {
     pub(crate) fn go_on_to(&self, next: Step) {
-        if let Some((step, _)) = &mut self.0.lock().step {
+        if let Some((step, _)) = &mut self.0.state.lock().step {
             *step = next;
         }
     }
@@ -69,7 +67,7 @@ impl Work {
 
 impl Drop for Work {
     fn drop(&mut self) {
-        let mut state = self.0.lock();
+        let mut state = self.0.state.lock();
         // The pipeline may have been waiting for this work, and must not look stuck before its next turn.
         if state.step.take().is_some_and(|(_, since)| since >= state.turned_at) {
             state.turned_at = (self.0.now)();

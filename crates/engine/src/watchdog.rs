@@ -55,7 +55,7 @@ impl<H: Host> Watchdog<H> {
     async fn watch(&self) -> Abort {
         loop {
             H::Runtime::sleep(TICK).await;
-            let (snapshot, now) = (self.waits.lock().clone(), H::Runtime::now());
+            let (snapshot, now) = (self.waits.state.lock().clone(), H::Runtime::now());
             let silent_since = |link| self.links.silent_since(link);
             let longest = longest_wait(&snapshot, silent_since(Link::Catalog), silent_since(Link::Log), now);
             let Some((wait, since)) = longest else {

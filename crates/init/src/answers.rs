@@ -7,7 +7,9 @@ use outboxd_router::printable;
 
 use crate::{Section, Value};
 
-#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, strum::IntoStaticStr, derive_more::Display)]
+#[strum(serialize_all = "snake_case")]
+#[display("--{}", self.key().replace('_', "-"))]
 pub enum Flag {
     Postgres,
     Kafka,
@@ -27,31 +29,11 @@ pub enum Flag {
 impl Flag {
     /// The name in the configuration; the command line has hyphens for underscores.
     pub(crate) fn key(self) -> &'static str {
-        match self {
-            Self::Postgres => "postgres",
-            Self::Kafka => "kafka",
-            Self::Table => "table",
-            Self::Filter => "filter",
-            Self::Id => "id",
-            Self::Topic => "topic",
-            Self::Key => "key",
-            Self::Value => "value",
-            Self::Partitioner => "partitioner",
-            Self::Pending => "pending",
-            Self::OrderBy => "order_by",
-            Self::AfterPublish => "after_publish",
-            Self::IgnoreDelay => "ignore_delay",
-        }
+        self.into()
     }
 
     pub(crate) fn ask(self, text: impl Into<String>, example: impl Into<String>) -> Question {
         Question { flag: self, text: text.into(), example: example.into() }
-    }
-}
-
-impl fmt::Display for Flag {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "--{}", self.key().replace('_', "-"))
     }
 }
 

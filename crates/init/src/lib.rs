@@ -17,7 +17,7 @@ mod survey;
 mod table;
 
 pub use answers::{Answers, Flag, Question};
-pub use debezium::{Connector, Finding, Slot, Surroundings, Verdict};
+pub use debezium::{Connector, Finding, Slot, Surroundings, Translation};
 pub use draft::{Draft, Section, Value};
 pub use guess::guess;
 pub use plan::{Plan, password_file, plan};
@@ -34,7 +34,7 @@ pub enum Error {
     /// Holds every finding, of which at least one is a refusal.
     #[error(
         "these settings would make records differ from Debezium's, so nothing was written\n{}",
-        lines(.0.iter().filter(|finding| finding.verdict == Verdict::Refused))
+        lines(.0.iter().filter(|finding| finding.verdict == Translation::Refused))
     )]
     Refused(Vec<Finding>),
     /// The input cannot be used.

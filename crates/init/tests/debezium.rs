@@ -1,6 +1,6 @@
 //! Translating a connector: its file formats, its connections, and what is refused.
 
-use outboxd_init::{Answers, Column, Connector, Error, Slot, Surroundings, Table, Verdict};
+use outboxd_init::{Answers, Column, Connector, Error, Slot, Surroundings, Table, Translation};
 use serde_json::json;
 
 const CONNECTOR: &str = r"
@@ -55,7 +55,7 @@ fn translate(connector: &str, worker: Option<&str>, plugin: Option<&str>) -> Res
         }
         Err(Error::Refused(findings)) => Err(findings
             .into_iter()
-            .filter(|it| it.verdict == Verdict::Refused)
+            .filter(|it| it.verdict == Translation::Refused)
             .map(|it| it.setting)
             .collect()),
         Err(error) => panic!("{error}"),

@@ -37,7 +37,7 @@ const MANAGED: &[(&str, &str)] = &[
 
 /// Defaults that properties may replace, each under all of its names.
 const PRODUCER_DEFAULTS: &[(&[&str], &str)] = &[
-    // Applies only to a backlog: see `Publisher::hurry`.
+    // It applies only to a backlog, since a relay that has caught up flushes at once.
     (&["linger.ms", "queue.buffering.max.ms"], "25"),
     (&["compression.type", "compression.codec"], "lz4"),
     // Each topic's own limit is checked before sending.

@@ -1,11 +1,10 @@
 //! What librdkafka calls back: delivery reports, errors, logs and token refresh.
 
-use std::sync::{Mutex, MutexGuard, PoisonError};
-
 use base64::Engine;
 use base64::engine::general_purpose::URL_SAFE_NO_PAD;
 use outboxd_base::{Runtime, Tokio};
 use outboxd_connect::Secret;
+use parking_lot::Mutex;
 use rdkafka::client::OAuthToken;
 use rdkafka::config::RDKafkaLogLevel;
 use rdkafka::consumer::ConsumerContext;
@@ -43,19 +42,15 @@ impl Context {
     }
 
     pub(crate) fn trouble(&self) -> Option<Trouble> {
-        lock(&self.trouble).clone()
+        self.trouble.lock().clone()
     }
 
     fn record_trouble(&self, refused: bool, reason: &str) {
-        let mut trouble = lock(&self.trouble);
+        let mut trouble = self.trouble.lock();
         if refused || !trouble.as_ref().is_some_and(|known| known.refused) {
             *trouble = Some(Trouble { refused, reason: reason.to_owned() });
         }
     }
-}
-
-pub(crate) fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
 impl ClientContext for Context {
@@ -108,7 +103,7 @@ impl ProducerContext for Context {
             Ok(_) => Err(RDKafkaErrorCode::Inconsistent),
             Err((error, _)) => Err(error.rdkafka_error_code().unwrap_or(RDKafkaErrorCode::Fail)),
         };
-        let mut reports = lock(&self.reports);
+        let mut reports = self.reports.lock();
         reports.push((slot, outcome));
         if reports.len() == 1 {
             self.reported.notify_one();

@@ -28,6 +28,8 @@ unsafe extern "C" {
     fn rd_kafka_producev(client: *mut rd_kafka_t, ...) -> c_int;
 }
 
+pub(crate) const REQUEST_TIMEOUT: Duration = Duration::from_secs(8);
+
 pub(crate) type Client = ThreadedProducer<Context>;
 type Outcome<T> = Result<T, RDKafkaErrorCode>;
 
@@ -51,11 +53,7 @@ impl TopicHandle {
 
     /// Queues a copy of the record. `slot` comes back in its delivery report.
     #[inline]
-    pub(crate) fn produce<'a>(
-        &self,
-        record: Outgoing<'a, impl ExactSizeIterator<Item = (&'a str, Option<&'a [u8]>)>>,
-        slot: usize,
-    ) -> Outcome<()> {
+    pub(crate) fn produce(&self, record: Outgoing<'_>, slot: usize) -> Outcome<()> {
         let parts =
             |bytes: Option<&[u8]>| bytes.map_or((null_mut(), 0), |b| (b.as_ptr() as *mut c_void, b.len()));
         let ((key, key_length), (value, value_length)) = (parts(record.key), parts(record.value));
@@ -65,7 +63,7 @@ impl TopicHandle {
         // argument has the type that its tag requires. librdkafka owns the headers only on success.
         unsafe {
             let headers = rd_kafka_headers_new(record.headers.len());
-            for (name, value) in record.headers {
+            for &(name, value) in record.headers {
                 let (value, length) = parts(value);
                 rd_kafka_header_add(
                     headers,
@@ -106,36 +104,19 @@ pub(crate) fn flush(client: &Client, timeout: Duration) {
     unsafe { rd_kafka_flush(client.client().native_ptr(), timeout.as_millis() as c_int) };
 }
 
-/// A topic's settings; none if we may not read them. Blocks.
-pub(crate) fn topic_settings(
+/// The settings of a topic, or with `None` of the broker itself; none if we may not read them. Blocks.
+pub(crate) fn settings(
     client: &Client,
     broker: i32,
-    topic: &str,
-    timeout: Duration,
+    topic: Option<&str>,
 ) -> Outcome<HashMap<String, String>> {
-    settings(client, broker, rd_kafka_ResourceType_t::RD_KAFKA_RESOURCE_TOPIC, topic, timeout)
-}
-
-/// A broker's settings; none if we may not read them. Blocks.
-pub(crate) fn broker_settings(
-    client: &Client,
-    id: i32,
-    timeout: Duration,
-) -> Outcome<HashMap<String, String>> {
-    settings(client, id, rd_kafka_ResourceType_t::RD_KAFKA_RESOURCE_BROKER, &id.to_string(), timeout)
-}
-
-fn settings(
-    client: &Client,
-    broker: i32,
-    kind: rd_kafka_ResourceType_t,
-    name: &str,
-    timeout: Duration,
-) -> Outcome<HashMap<String, String>> {
-    let name = c_string(name)?;
+    let (kind, name) = match topic {
+        Some(topic) => (rd_kafka_ResourceType_t::RD_KAFKA_RESOURCE_TOPIC, c_string(topic)?),
+        None => (rd_kafka_ResourceType_t::RD_KAFKA_RESOURCE_BROKER, c_string(&broker.to_string())?),
+    };
     // SAFETY: the request copies the resource. What is read from the reply lives as long as it does.
     unsafe {
-        let reply = Reply::to(client, Some(broker), timeout, |client, options, queue| {
+        let reply = Reply::to(client, Some(broker), |client, options, queue| {
             let mut resource = rd_kafka_ConfigResource_new(kind, name.as_ptr());
             rd_kafka_DescribeConfigs(client, &mut resource, 1, options, queue);
             rd_kafka_ConfigResource_destroy(resource);
@@ -161,17 +142,12 @@ pub(crate) struct Description {
 }
 
 /// Blocks.
-pub(crate) fn describe_topic(
-    client: &Client,
-    broker: i32,
-    topic: &str,
-    timeout: Duration,
-) -> Outcome<Description> {
+pub(crate) fn describe_topic(client: &Client, broker: i32, topic: &str) -> Outcome<Description> {
     use rd_kafka_AclOperation_t::{RD_KAFKA_ACL_OPERATION_ALL as ALL, RD_KAFKA_ACL_OPERATION_WRITE as WRITE};
     let name = c_string(topic)?;
     // SAFETY: the request copies the collection. What is read from the reply lives as long as it does.
     unsafe {
-        let reply = Reply::to(client, Some(broker), timeout, |client, options, queue| {
+        let reply = Reply::to(client, Some(broker), |client, options, queue| {
             rd_kafka_AdminOptions_set_include_authorized_operations(options, 1);
             let topics = rd_kafka_TopicCollection_of_topic_names(&mut name.as_ptr(), 1);
             rd_kafka_DescribeTopics(client, topics, options, queue);
@@ -191,11 +167,11 @@ pub(crate) fn describe_topic(
 }
 
 /// Creates a compacted topic of one partition, replicated as the broker's default says. Blocks.
-pub(crate) fn create_compacted_topic(client: &Client, topic: &str, timeout: Duration) -> Outcome<()> {
+pub(crate) fn create_compacted_topic(client: &Client, topic: &str) -> Outcome<()> {
     let name = c_string(topic)?;
     // SAFETY: the arguments are valid, so `NewTopic_new` gives a topic, which the request copies.
     unsafe {
-        let reply = Reply::to(client, None, timeout, |client, options, queue| {
+        let reply = Reply::to(client, None, |client, options, queue| {
             let mut topic = rd_kafka_NewTopic_new(name.as_ptr(), 1, -1, null_mut(), 0);
             rd_kafka_NewTopic_set_config(topic, c"cleanup.policy".as_ptr(), c"compact".as_ptr());
             rd_kafka_NewTopic_set_config(topic, c"segment.bytes".as_ptr(), c"16777216".as_ptr());
@@ -209,11 +185,11 @@ pub(crate) fn create_compacted_topic(client: &Client, topic: &str, timeout: Dura
 }
 
 /// Blocks.
-pub(crate) fn delete_topic(client: &Client, topic: &str, timeout: Duration) -> Outcome<()> {
+pub(crate) fn delete_topic(client: &Client, topic: &str) -> Outcome<()> {
     let name = c_string(topic)?;
     // SAFETY: the request copies the topic. What is read from the reply lives as long as it does.
     unsafe {
-        let reply = Reply::to(client, None, timeout, |client, options, queue| {
+        let reply = Reply::to(client, None, |client, options, queue| {
             let mut topic = rd_kafka_DeleteTopic_new(name.as_ptr());
             rd_kafka_DeleteTopics(client, &mut topic, 1, options, queue);
             rd_kafka_DeleteTopic_destroy(topic);
@@ -232,10 +208,9 @@ impl Reply {
     fn to(
         client: &Client,
         broker: Option<i32>,
-        timeout: Duration,
         request: impl FnOnce(*mut rd_kafka_t, *mut rd_kafka_AdminOptions_t, *mut rd_kafka_queue_t),
     ) -> Outcome<Self> {
-        let (client, millis) = (client.client().native_ptr(), timeout.as_millis() as c_int);
+        let (client, millis) = (client.client().native_ptr(), REQUEST_TIMEOUT.as_millis() as c_int);
         // SAFETY: the client is live. The request copies the options and holds its own reference to the queue.
         unsafe {
             let options = rd_kafka_AdminOptions_new(client, rd_kafka_admin_op_t::RD_KAFKA_ADMIN_OP_ANY);
@@ -255,9 +230,9 @@ impl Reply {
 
     /// # Safety
     /// `get` returns null, or as many elements as it counts, which this reply owns.
-    unsafe fn array<T, P: Pointer<T>>(&self, get: impl FnOnce(*mut usize) -> P) -> &[T] {
+    unsafe fn array<T>(&self, get: impl FnOnce(*mut usize) -> *const T) -> &[T] {
         let mut count = 0;
-        let first = get(&mut count).constant();
+        let first = get(&mut count);
         // SAFETY: the caller's promise.
         if first.is_null() { &[] } else { unsafe { std::slice::from_raw_parts(first, count) } }
     }
@@ -267,23 +242,6 @@ impl Drop for Reply {
     fn drop(&mut self) {
         // SAFETY: the event is ours and is not used again.
         unsafe { rd_kafka_event_destroy(self.0.as_ptr()) }
-    }
-}
-
-/// librdkafka returns its arrays as either kind of pointer.
-trait Pointer<T> {
-    fn constant(self) -> *const T;
-}
-
-impl<T> Pointer<T> for *const T {
-    fn constant(self) -> *const T {
-        self
-    }
-}
-
-impl<T> Pointer<T> for *mut T {
-    fn constant(self) -> *const T {
-        self
     }
 }
 

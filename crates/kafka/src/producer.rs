@@ -1,20 +1,20 @@
 //! One connected librdkafka producer, and the questions that can be asked through it.
 
 use std::sync::mpsc::{SyncSender, sync_channel};
-use std::sync::{Arc, Mutex, Weak};
+use std::sync::{Arc, Weak};
 use std::time::{Duration, Instant};
 
 use outboxd_config::Kafka;
 use outboxd_publisher::{Error, Limits, Replicas, TopicFacts, Unavailable};
+use parking_lot::Mutex;
 use rdkafka::error::{KafkaError, RDKafkaErrorCode};
 use rdkafka::metadata::Metadata;
 use rdkafka::producer::Producer as _;
 
 use crate::cluster::creation_error;
-use crate::native::{self, Client};
+use crate::native::{self, Client, REQUEST_TIMEOUT};
 use crate::{Cluster, Context};
 
-pub(crate) const REQUEST_TIMEOUT: Duration = Duration::from_secs(8);
 const FLUSH_TIMEOUT: Duration = Duration::from_millis(20);
 const LOGIN_POLL: Duration = Duration::from_millis(250);
 
@@ -62,7 +62,7 @@ impl Producer {
     pub async fn broker_creates_topics(&self) -> Option<bool> {
         self.call("", |this, _| {
             let broker = this.metadata(None).ok()?.brokers().first()?.id();
-            let settings = native::broker_settings(&this.client, broker, REQUEST_TIMEOUT).ok()?;
+            let settings = native::settings(&this.client, broker, None).ok()?;
             settings.get("auto.create.topics.enable")?.parse().ok()
         })
         .await
@@ -70,7 +70,7 @@ impl Producer {
 
     /// Succeeds also if there is no such topic.
     pub async fn delete_topic(&self, topic: &str) -> Result<(), Error> {
-        self.call(topic, |this, topic| match native::delete_topic(&this.client, topic, REQUEST_TIMEOUT) {
+        self.call(topic, |this, topic| match native::delete_topic(&this.client, topic) {
             Ok(()) | Err(RDKafkaErrorCode::UnknownTopicOrPartition) => Ok(()),
             Err(code @ RDKafkaErrorCode::OperationTimedOut) => Err(this.unreachable(&code)),
             Err(code) => Err(Error::Config(format!("Kafka refused: {code}"))),
@@ -117,13 +117,12 @@ impl Producer {
         let leaders = layout.iter().map(|replicas| replicas.leader);
         let broker =
             std::iter::once(metadata.orig_broker_id()).chain(leaders).find(|id| *id >= 0).unwrap_or(-1);
-        let description =
-            self.optional(native::describe_topic(&self.client, broker, topic, REQUEST_TIMEOUT))?;
+        let description = self.optional(native::describe_topic(&self.client, broker, topic))?;
         let (id, may_write) = description.map_or((None, true), |it| (it.id, it.may_write));
         if !may_write {
             return Ok(Err(Unavailable::Forbidden));
         }
-        let settings = self.optional(native::topic_settings(&self.client, broker, topic, REQUEST_TIMEOUT))?;
+        let settings = self.optional(native::settings(&self.client, broker, Some(topic)))?;
         Ok(Ok(TopicFacts::new(id, layout, &settings.unwrap_or_default())))
     }
 

@@ -8,7 +8,7 @@ use rdkafka::error::{KafkaError, RDKafkaErrorCode};
 use rdkafka::producer::{BaseRecord, Producer as _};
 use rdkafka::{Message, Offset, TopicPartitionList};
 
-use crate::producer::REQUEST_TIMEOUT;
+use crate::native::REQUEST_TIMEOUT;
 use crate::{Context, Producer, native};
 
 const TIMEOUT: Duration = Duration::from_secs(20);
@@ -64,7 +64,7 @@ impl Notes<'_> {
         use RDKafkaErrorCode::{TopicAlreadyExists, TopicAuthorizationFailed};
         let topic = self.topic;
 
-        let created = match native::create_compacted_topic(&self.producer.client, topic, REQUEST_TIMEOUT) {
+        let created = match native::create_compacted_topic(&self.producer.client, topic) {
             Ok(()) => true,
             Err(TopicAlreadyExists | TopicAuthorizationFailed) => false,
             Err(code) => return Err(Error::Transaction(format!("cannot create topic {topic}: {code}"))),

@@ -11,7 +11,6 @@ use rdkafka::error::RDKafkaErrorCode::{self, *};
 use rdkafka::producer::{Producer as _, PurgeConfig};
 
 use crate::Producer;
-use crate::context::lock;
 use crate::native::TopicHandle;
 
 const PROBE_TIMEOUT: Duration = Duration::from_secs(2);
@@ -32,11 +31,7 @@ impl Transport for Producer {
     }
 
     #[inline]
-    fn produce<'a>(
-        topic: &TopicHandle,
-        record: Outgoing<'a, impl ExactSizeIterator<Item = (&'a str, Option<&'a [u8]>)>>,
-        slot: usize,
-    ) -> Result<(), String> {
+    fn produce(topic: &TopicHandle, record: Outgoing<'_>, slot: usize) -> Result<(), String> {
         topic.produce(record, slot).map_err(|code| code.to_string())
     }
 
@@ -59,7 +54,7 @@ impl Transport for Producer {
             slot,
             outcome: outcome.map_err(|code| self.failure(code)),
         };
-        into.extend(lock(&self.context().reports).drain(..).map(report));
+        into.extend(self.context().reports.lock().drain(..).map(report));
     }
 
     async fn reported(&self) {
@@ -77,7 +72,7 @@ impl Transport for Producer {
     async fn request_creation(&self, topic: &str) -> Result<bool, Error> {
         let Some(cluster) = self.cluster.creating_topics() else { return Ok(false) };
         self.call(topic, move |this, topic| {
-            let mut shared = lock(&this.creator);
+            let mut shared = this.creator.lock();
             let creator = match shared.upgrade() {
                 Some(creator) => creator,
                 None => {

@@ -8,6 +8,8 @@ use outboxd_router::printable;
 use serde::{Serialize, Serializer};
 
 /// In JSON a string, or `{"base64": ...}` if it is not UTF-8. On a terminal, one escaped line.
+#[derive(derive_more::Display)]
+#[display("{}", _0.map_or("(null)".into(), printable))]
 pub(crate) struct Bytes<'a>(pub(crate) Option<&'a [u8]>);
 
 impl Serialize for Bytes<'_> {
@@ -16,12 +18,6 @@ impl Serialize for Bytes<'_> {
             Ok(text) => text.serialize(serializer),
             Err(bytes) => serializer.collect_map([("base64", BASE64_STANDARD.encode(bytes))]),
         }
-    }
-}
-
-impl fmt::Display for Bytes<'_> {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(&self.0.map_or("(null)".into(), printable))
     }
 }
 
@@ -82,13 +78,12 @@ impl fmt::Display for Routed<'_> {
                 partition.iter().try_for_each(|partition| writeln!(f, "partition  {partition}"))?;
                 timestamp.iter().try_for_each(|timestamp| writeln!(f, "timestamp  {timestamp}"))?;
                 for Header { name, value } in headers {
-                    writeln!(f, "header     {}={value}", printable(name.as_bytes()))?;
+                    writeln!(f, "header     {}={value}", printable(&name))?;
                 }
                 writeln!(f, "value      {value}")
             }
             Self::Unroutable { id, unroutable } => {
-                let (id, reason) =
-                    (Bytes(id.as_deref().map(str::as_bytes)), printable(unroutable.as_bytes()));
+                let (id, reason) = (Bytes(id.as_deref().map(str::as_bytes)), printable(&unroutable));
                 writeln!(f, "event {id} gives no record and would be parked: {reason}")
             }
         }

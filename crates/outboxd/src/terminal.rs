@@ -22,14 +22,14 @@ pub(crate) fn ask(question: &str) -> io::Result<bool> {
 }
 
 /// Writes a result and a line break to stdout. A reader that has gone, as `head` does, ends the process.
-pub(crate) fn print(text: impl std::fmt::Display) -> io::Result<()> {
+pub(crate) fn print(text: impl std::fmt::Display) -> anyhow::Result<()> {
     match writeln!(io::stdout(), "{text}") {
         Err(error) if error.kind() == io::ErrorKind::BrokenPipe => std::process::exit(0),
-        outcome => outcome,
+        outcome => Ok(outcome?),
     }
 }
 
-pub(crate) fn print_json(value: &impl serde::Serialize) -> io::Result<()> {
+pub(crate) fn print_json(value: &impl serde::Serialize) -> anyhow::Result<()> {
     print(serde_json::to_string_pretty(value)?)
 }
 

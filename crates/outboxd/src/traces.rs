@@ -3,7 +3,7 @@
 //! The record keeps its own `traceparent`. Spans leave through a bounded queue and a thread of their
 //! own, and none are made for a while after an export has failed, so a collector cannot slow the relay.
 
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::Arc;
 use std::time::{Duration, Instant, SystemTime};
 
 use opentelemetry::propagation::{Extractor, TextMapPropagator};
@@ -15,6 +15,7 @@ use opentelemetry_sdk::propagation::TraceContextPropagator;
 use opentelemetry_sdk::trace::{SdkTracer, SdkTracerProvider, SpanData, SpanExporter};
 use outboxd_engine::Tracer;
 use outboxd_router::Record;
+use parking_lot::Mutex;
 
 const PAUSE: Duration = Duration::from_secs(30);
 const FLUSH_TIMEOUT: Duration = Duration::from_secs(2);
@@ -82,11 +83,11 @@ struct Pause(Arc<Mutex<Option<Instant>>>);
 
 impl Pause {
     fn begin(&self) {
-        *self.0.lock().unwrap_or_else(PoisonError::into_inner) = Some(Instant::now());
+        *self.0.lock() = Some(Instant::now());
     }
 
     fn is_on(&self) -> bool {
-        self.0.lock().unwrap_or_else(PoisonError::into_inner).is_some_and(|since| since.elapsed() < PAUSE)
+        self.0.lock().is_some_and(|since| since.elapsed() < PAUSE)
     }
 }
 

@@ -16,7 +16,7 @@ const TRUST: Duration = Duration::from_secs(1);
 ///
 /// Offer each record to [`Lane::try_send`], and [`Lane::enqueue`] it if that declines. After each
 /// [`Lane::handle_ack`], send what [`Lane::poll_send`] gives. `window` is how many bytes may be in
-/// flight; a lone record always may.
+/// flight; a lone record always may. Only an idle lane reads the clock.
 #[derive(Debug)]
 pub(crate) struct Lane<T> {
     bytes_in_flight: usize,
@@ -33,7 +33,7 @@ impl<T> Default for Lane<T> {
 impl<T> Lane<T> {
     /// Counts a record of `size` bytes, which is above zero, as in flight if it may go now.
     #[inline]
-    pub(crate) fn try_send(&mut self, size: usize, window: usize, now: Instant) -> bool {
+    pub(crate) fn try_send(&mut self, size: usize, window: usize, now: impl FnOnce() -> Instant) -> bool {
         self.waiting.is_empty() && self.admit(size, window, now)
     }
 
@@ -58,7 +58,7 @@ impl<T> Lane<T> {
     }
 
     #[inline]
-    pub(crate) fn poll_send(&mut self, window: usize, now: Instant) -> Option<T> {
+    pub(crate) fn poll_send(&mut self, window: usize, now: impl FnOnce() -> Instant) -> Option<T> {
         let size = self.waiting.front()?.1;
         if !self.admit(size, window, now) {
             return None;
@@ -71,9 +71,9 @@ impl<T> Lane<T> {
     }
 
     #[inline]
-    fn admit(&mut self, size: usize, window: usize, now: Instant) -> bool {
+    fn admit(&mut self, size: usize, window: usize, now: impl FnOnce() -> Instant) -> bool {
         if self.bytes_in_flight == 0 {
-            self.last_ack.take_if(|last| now.duration_since(*last) > TRUST);
+            self.last_ack.take_if(|last| now().duration_since(*last) > TRUST);
         } else if self.last_ack.is_none() || self.bytes_in_flight + size > window {
             return false;
         }
@@ -92,15 +92,15 @@ mod tests {
     fn the_first_record_goes_alone_and_again_after_idleness() {
         let (mut lane, start) = (Lane::default(), Instant::now());
         for now in [start, start + 2 * TRUST] {
-            assert!(lane.try_send(10, WIDE, now));
+            assert!(lane.try_send(10, WIDE, || now));
             for record in ["second", "third"] {
-                assert!(!lane.try_send(10, WIDE, now));
+                assert!(!lane.try_send(10, WIDE, || now));
                 lane.enqueue(record, 10);
             }
-            assert_eq!(lane.poll_send(WIDE, now), None);
+            assert_eq!(lane.poll_send(WIDE, || now), None);
             lane.handle_ack(10, now);
-            assert!(!lane.try_send(10, WIDE, now), "must not pass the waiting records");
-            assert_eq!([(); 3].map(|()| lane.poll_send(WIDE, now)), [Some("second"), Some("third"), None]);
+            assert!(!lane.try_send(10, WIDE, || now), "must not pass the waiting records");
+            assert_eq!([(); 3].map(|()| lane.poll_send(WIDE, || now)), [Some("second"), Some("third"), None]);
             lane.handle_ack(20, now);
         }
     }
@@ -108,17 +108,17 @@ mod tests {
     #[test]
     fn a_lane_that_was_reset_sends_one_record_alone_again() {
         let (mut lane, now) = (Lane::<()>::default(), Instant::now());
-        assert!(lane.try_send(10, WIDE, now));
+        assert!(lane.try_send(10, WIDE, || now));
         lane.handle_ack(10, now);
         lane.reset();
-        assert_eq!([(); 2].map(|()| lane.try_send(10, WIDE, now)), [true, false]);
+        assert_eq!([(); 2].map(|()| lane.try_send(10, WIDE, || now)), [true, false]);
     }
 
     #[test]
     fn the_window_bounds_all_but_a_lone_record() {
         let (mut lane, now) = (Lane::<()>::default(), Instant::now());
-        assert!(lane.try_send(500, 100, now));
+        assert!(lane.try_send(500, 100, || now));
         lane.handle_ack(500, now);
-        assert_eq!([60, 40, 1].map(|size| lane.try_send(size, 100, now)), [true, true, false]);
+        assert_eq!([60, 40, 1].map(|size| lane.try_send(size, 100, || now)), [true, true, false]);
     }
 }

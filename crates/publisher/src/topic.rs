@@ -164,17 +164,15 @@ impl QueuedRecord {
         })
     }
 
-    pub(crate) fn outgoing(
-        &self,
-        partition: i32,
-    ) -> Outgoing<'_, impl ExactSizeIterator<Item = (&str, Option<&[u8]>)>> {
-        let headers = self.headers.iter().map(|(name, value)| (name.as_str(), value.as_deref()));
-        Outgoing {
+    pub(crate) fn send<R>(&self, partition: i32, produce: impl FnOnce(Outgoing<'_>) -> R) -> R {
+        let Self { key, value, headers, timestamp } = self;
+        let headers = &Vec::from_iter(headers.iter().map(|(name, value)| (name.as_str(), value.as_deref())));
+        produce(Outgoing {
             partition,
-            key: self.key.as_deref(),
-            value: self.value.as_deref(),
+            key: key.as_deref(),
+            value: value.as_deref(),
             headers,
-            timestamp: self.timestamp,
-        }
+            timestamp: *timestamp,
+        })
     }
 }

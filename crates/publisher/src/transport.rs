@@ -14,11 +14,7 @@ pub trait Transport: Clone + Send + Sync + 'static {
     fn limits(&self) -> Limits;
     fn open(&self, topic: &str) -> Result<Self::Topic, String>;
     /// Queues a copy of the record. `slot` comes back in its [`Report`].
-    fn produce<'a>(
-        topic: &Self::Topic,
-        record: Outgoing<'a, impl ExactSizeIterator<Item = (&'a str, Option<&'a [u8]>)>>,
-        slot: usize,
-    ) -> Result<(), String>;
+    fn produce(topic: &Self::Topic, record: Outgoing<'_>, slot: usize) -> Result<(), String>;
     /// Sends what is queued without waiting for fuller batches.
     fn flush(&self);
     /// Fails the queued records, and with `in_flight` also those whose requests are under way.
@@ -63,11 +59,11 @@ pub struct Limits {
     pub record: usize,
 }
 
-pub struct Outgoing<'a, H> {
+pub struct Outgoing<'a> {
     pub partition: i32,
     pub key: Option<&'a [u8]>,
     pub value: Option<&'a [u8]>,
-    pub headers: H,
+    pub headers: &'a [(&'a str, Option<&'a [u8]>)],
     pub timestamp: Option<i64>,
 }
 

@@ -4,14 +4,13 @@ use std::time::Duration;
 
 use outboxd_base::Result;
 use outboxd_checkpoint::Lease;
-use outboxd_decoder::System;
 use outboxd_engine::alarms::Alarms;
 use outboxd_source::{Outboxes, ids};
 use tokio::time::{sleep, timeout};
 use tokio_util::task::AbortOnDropHandle;
 
 use crate::Deployment;
-use crate::delivered::{pruning, stranded};
+use crate::delivered::{Context, pruning, stranded};
 use crate::window::upkeep::Upkeep;
 
 const THINNING_INTERVAL: Duration = Duration::from_secs(300);
@@ -20,24 +19,18 @@ const IDS_INTERVAL: Duration = Duration::from_secs(1);
 const OPENING_TIMEOUT: Duration = Duration::from_secs(3);
 
 /// Opens the replay window first, so that the first events confirmed to `slot` are in it.
-pub(crate) async fn start(
-    deployment: Deployment,
-    lease: Lease,
-    slot: &str,
-    system: System,
-    alarms: Alarms,
-) -> AbortOnDropHandle<()> {
-    let mut window = Upkeep::new(slot, alarms.clone());
+pub(crate) async fn start(context: Context, slot: &str) -> AbortOnDropHandle<()> {
+    let mut window = Upkeep::new(slot, context.alarms.clone());
     // The first round tries again, and reports.
-    let _ = timeout(OPENING_TIMEOUT, window.ensure_slot(&deployment)).await;
+    let _ = timeout(OPENING_TIMEOUT, window.ensure_slot(&context.deployment)).await;
     AbortOnDropHandle::new(tokio::spawn(async move {
-        let ids = IdWatch { alarms: alarms.clone(), reader: None, is_needless: false };
+        let ids = IdWatch { alarms: context.alarms.clone(), reader: None, is_needless: false };
         tokio::join!(
-            repeat(&deployment, &lease, "keep the replay window", WINDOW_INTERVAL, window),
-            repeat(&deployment, &lease, "watch the ids", IDS_INTERVAL, ids),
-            repeat(&deployment, &lease, "thin the checkpoint history", THINNING_INTERVAL, Thinning),
-            pruning::run(&deployment, &lease, &system),
-            stranded::run(&deployment, &system, &alarms),
+            repeat(&context, "keep the replay window", WINDOW_INTERVAL, window),
+            repeat(&context, "watch the ids", IDS_INTERVAL, ids),
+            repeat(&context, "thin the checkpoint history", THINNING_INTERVAL, Thinning),
+            pruning::run(&context),
+            stranded::run(&context),
         );
     }))
 }
@@ -95,7 +88,8 @@ impl Chore for IdWatch {
 }
 
 /// Reports a failure once, and not again until it has changed.
-async fn repeat(shared: &Deployment, lease: &Lease, task: &str, interval: Duration, mut chore: impl Chore) {
+async fn repeat(context: &Context, task: &str, interval: Duration, mut chore: impl Chore) {
+    let Context { deployment: shared, lease, .. } = context;
     let (mut replacement, mut reported) = (None, None);
     loop {
         if replacement.as_ref().unwrap_or(shared).sql.is_closed() {

@@ -1,5 +1,5 @@
 use outboxd_base::Result;
-use outboxd_connect::read_lsn;
+use outboxd_decoder::Lsn;
 use outboxd_engine::State;
 use outboxd_source::slot;
 use serde::Serialize;
@@ -32,14 +32,14 @@ impl Vitals {
     pub async fn read(sql: &Client, state: &State) -> Result<Self> {
         let slot = slot::find(sql, &state.slot).await?.filter(|slot| slot.usable_here);
         let pid = slot.as_ref().and_then(|slot| slot.active_pid);
-        let query = "SELECT pg_current_wal_flush_lsn() AS lsn, reader.application_name,
+        let query = "SELECT pg_current_wal_flush_lsn(), reader.application_name,
                 reader.wait_event IS NOT DISTINCT FROM 'WaitForStandbyConfirmation',
                 writer.wait_event IS NOT DISTINCT FROM 'SyncRep',
                 CASE WHEN writer.wait_event_type = 'Lock' THEN pg_blocking_pids(writer.pid) ELSE '{}' END
             FROM (SELECT) one LEFT JOIN pg_stat_activity reader ON reader.pid = $1
             LEFT JOIN pg_stat_activity writer ON writer.pid = $2";
         let row = sql.query_one(query, &[&pid, &state.leader_pid]).await?;
-        let end = read_lsn(&row, "lsn")?.unwrap_or_default();
+        let end: Lsn = row.try_get(0)?;
         Ok(Self {
             lag_bytes: end.since(state.progress.position.lsn),
             wal_held_bytes: slot.as_ref().and_then(|slot| slot.restart).map_or(0, |oldest| end.since(oldest)),

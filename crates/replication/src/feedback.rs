@@ -1,10 +1,11 @@
 //! Status updates, sent by a task of their own so that nothing downstream can delay them.
 
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::Arc;
 use std::time::Duration;
 
 use outboxd_decoder::Lsn;
 use outboxd_decoder::wire::StatusUpdate;
+use parking_lot::Mutex;
 use tokio::io::{AsyncWrite, AsyncWriteExt};
 use tokio::sync::Notify;
 use tokio::time::{Instant, timeout};
@@ -29,7 +30,7 @@ struct Shared {
 struct State {
     received: Lsn,
     confirmed: Lsn,
-    reply_owed: bool,
+    reply_is_due: bool,
     closing: bool,
     last_sent: Instant,
     silent_since: Option<Instant>,
@@ -37,15 +38,9 @@ struct State {
 
 impl Feedback {
     pub(crate) fn new() -> Self {
-        let (received, confirmed) = Default::default();
-        let state = State {
-            received,
-            confirmed,
-            reply_owed: false,
-            closing: false,
-            last_sent: Instant::now(),
-            silent_since: None,
-        };
+        let (received, confirmed, reply_is_due, closing, silent_since) = Default::default();
+        let state =
+            State { received, confirmed, reply_is_due, closing, last_sent: Instant::now(), silent_since };
         Self(Arc::new(Shared { state: Mutex::new(state), changed: Notify::new() }))
     }
 
@@ -56,22 +51,22 @@ impl Feedback {
 
     /// Fails once the slot may have passed to another process.
     pub fn ensure_held(&self) -> Result<(), Error> {
-        if self.state().last_sent.elapsed() < SENDER_TIMEOUT { Ok(()) } else { Err(Error::Suspended) }
+        if self.0.state.lock().last_sent.elapsed() < SENDER_TIMEOUT { Ok(()) } else { Err(Error::Suspended) }
     }
 
     /// When the walsender was last heard from, if the stream has been waiting for it for some seconds.
     pub fn silent_since(&self) -> Option<std::time::Instant> {
-        self.state().silent_since.map(Into::into)
+        self.0.state.lock().silent_since.map(Into::into)
     }
 
     pub(crate) fn set_silent_since(&self, since: Option<Instant>) {
-        self.state().silent_since = since;
+        self.0.state.lock().silent_since = since;
     }
 
     pub(crate) fn handle_keepalive(&self, wal_end: Lsn, reply_requested: bool) {
-        self.state().received = wal_end;
+        self.0.state.lock().received = wal_end;
         if reply_requested {
-            self.update(|state| state.reply_owed = true);
+            self.update(|state| state.reply_is_due = true);
         }
     }
 
@@ -84,7 +79,7 @@ impl Feedback {
             // An idle server sends nothing unasked, so a dead link would look like an idle one.
             let reply_requested = timeout(STATUS_INTERVAL, self.0.changed.notified()).await.is_err();
             self.ensure_held()?;
-            let (frames, closing) = self.state().poll_frames(reply_requested);
+            let (frames, closing) = self.0.state.lock().poll_frames(reply_requested);
             socket.write_all(&frames).await?;
             socket.flush().await?;
             if closing {
@@ -94,12 +89,8 @@ impl Feedback {
     }
 
     fn update(&self, change: impl FnOnce(&mut State)) {
-        change(&mut self.state());
+        change(&mut self.0.state.lock());
         self.0.changed.notify_one();
-    }
-
-    fn state(&self) -> MutexGuard<'_, State> {
-        self.0.state.lock().unwrap_or_else(PoisonError::into_inner)
     }
 }
 
@@ -108,7 +99,7 @@ impl State {
         self.last_sent = Instant::now();
         let received = self.received;
         let mut frames = StatusUpdate { received, flushed: self.confirmed, reply_requested }.frame();
-        if std::mem::take(&mut self.reply_owed) {
+        if std::mem::take(&mut self.reply_is_due) {
             // A server that is shutting down waits until all it sent is flushed, unless the client
             // names no flush position. That answer releases it and confirms nothing.
             frames.extend(StatusUpdate { received, flushed: Lsn(0), reply_requested: false }.frame());

@@ -19,13 +19,13 @@ mod kind;
 mod mapping;
 mod partitioner;
 mod record;
+mod rewrite;
 mod router;
 mod step;
 mod template;
 mod text;
 mod time;
 mod topic;
-mod trace;
 
 pub use expression::Scratch;
 pub use filter::Accepted;
@@ -33,10 +33,11 @@ pub use kind::Kind;
 pub use mapping::{Content, HeadersFrom, Id, Mapping, MappingError};
 pub use partitioner::Partitioner;
 pub use record::{Column, Headers, Record, Row, Unroutable};
+pub use rewrite::Rewrite;
 pub use router::Router;
 pub use template::{Template, TemplateError};
 pub use text::printable;
-pub use topic::{Rewrite, is_legal_topic};
+pub use topic::is_legal_topic;
 
 /// What is wrong with a value, worded to follow its name: "is not valid JSON".
 type Problem = &'static str;

@@ -1,6 +1,5 @@
 //! The template language: text with `{column.json.path|filter}` placeholders.
 
-use std::fmt;
 use std::mem::discriminant;
 use std::str::FromStr;
 
@@ -9,7 +8,8 @@ const MAX_STEPS: usize = 64;
 const PUNCTUATION: [char; 8] = ['{', '}', '.', '|', '?', '"', '(', ')'];
 
 /// A parsed template. It knows nothing of any table yet.
-#[derive(Clone, PartialEq, Eq)]
+#[derive(Clone, PartialEq, Eq, derive_more::Debug)]
+#[debug("{text:?}")]
 pub struct Template {
     text: String,
     pub(crate) parts: Vec<Part>,
@@ -144,12 +144,6 @@ impl Template {
             Part::Field(field) => Some(field),
             Part::Text(_) => None,
         })
-    }
-}
-
-impl fmt::Debug for Template {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        self.text.fmt(f)
     }
 }
 

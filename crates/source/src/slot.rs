@@ -4,7 +4,7 @@ use std::convert::Infallible;
 use std::time::Duration;
 
 use outboxd_base::{Error, Result};
-use outboxd_connect::{Sql, quote_ident, quote_literal, read_lsn};
+use outboxd_connect::{Sql, from_row, quote_ident, quote_literal};
 use outboxd_decoder::Lsn;
 use outboxd_engine::Slot;
 use outboxd_replication::{Connection, CreatedSlot, SlotKind};
@@ -18,22 +18,16 @@ const ADVANCE_TIMEOUT: &str = "5min";
 
 pub async fn find(sql: &Client, name: &str) -> Result<Option<Slot>> {
     // The JSON form serves for columns that older versions lack.
-    let query = "SELECT coalesce(database = current_database() AND plugin = 'pgoutput', false), active_pid,
-                confirmed_flush_lsn, restart_lsn,
-                coalesce(to_jsonb(s) ->> 'invalidation_reason', CASE wal_status WHEN 'lost' THEN 'wal_removed' END),
-                safe_wal_size, coalesce(to_jsonb(s) ->> 'failover' = 'true', false), two_phase
-            FROM pg_replication_slots s WHERE slot_name = $1";
+    let query = "SELECT coalesce(database = current_database() AND plugin = 'pgoutput', false) AS usable_here,
+            active_pid, confirmed_flush_lsn AS confirmed, restart_lsn AS restart, safe_wal_size AS margin, two_phase,
+            coalesce(to_jsonb(s) ->> 'invalidation_reason', CASE wal_status WHEN 'lost' THEN 'wal_removed' END) AS lost,
+            coalesce(to_jsonb(s) ->> 'failover' = 'true', false) AS failover
+        FROM pg_replication_slots s WHERE slot_name = $1";
     let Some(row) = sql.query_typed_opt(query, &[(&name, Type::TEXT)]).await? else { return Ok(None) };
-    Ok(Some(Slot {
-        usable_here: row.try_get(0)?,
-        active_pid: row.try_get(1)?,
-        confirmed: read_lsn(&row, "confirmed_flush_lsn")?,
-        restart: read_lsn(&row, "restart_lsn")?,
-        lost: row.try_get(4)?,
-        margin: row.try_get(5)?,
-        failover: row.try_get(6)?,
-        two_phase: row.try_get(7)?,
-    }))
+    Ok(Some(from_row!(
+        row,
+        Slot { usable_here, active_pid, confirmed, restart, lost, margin, failover, two_phase }
+    )))
 }
 
 /// The process that is reading or moving the slot.
@@ -43,8 +37,7 @@ pub async fn holder(sql: &Client, name: &str) -> Result<Option<i32>> {
 
 /// The end of the log that a slot can read.
 pub async fn log_end(sql: &Client) -> Result<Lsn> {
-    let row = sql.query_typed_one("SELECT pg_current_wal_flush_lsn() AS lsn", &[]).await?;
-    Ok(read_lsn(&row, "lsn")?.unwrap_or_default())
+    Ok(sql.query_typed_one("SELECT pg_current_wal_flush_lsn()", &[]).await?.try_get(0)?)
 }
 
 /// Creates a permanent slot, which fails over where Postgres can do that. Like [`create_temporary`], it waits

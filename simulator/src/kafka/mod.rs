@@ -197,12 +197,8 @@ impl Transport for Producer {
         Ok((self.clone(), name.ok_or("there is no such topic")?))
     }
 
-    fn produce<'a>(
-        (this, topic): &Self::Topic,
-        mut record: Outgoing<'a, impl ExactSizeIterator<Item = (&'a str, Option<&'a [u8]>)>>,
-        slot: usize,
-    ) -> Result<(), String> {
-        let id = record.headers.find(|(name, _)| *name == "id").and_then(|(_, id)| parse_id(id));
+    fn produce((this, topic): &Self::Topic, record: Outgoing<'_>, slot: usize) -> Result<(), String> {
+        let id = record.headers.iter().find(|(name, _)| *name == "id").and_then(|(_, id)| parse_id(*id));
         let id = world(|world| broker::inspect(world, id, topic, record.key, record.value))?;
         let (address, mut state) = ((*topic, record.partition), this.state());
         if let Some((_, reason)) = state.fatal {

@@ -10,14 +10,15 @@ mod scan;
 pub use index::{ParkedIndex, TopicHold};
 pub use keys::Address;
 pub(crate) use keys::BlockedKeys;
-pub(crate) use scan::{RetryScan, Step};
+pub(crate) use scan::{Decision, RetryScan};
 
 use crate::OwnedEvent;
 
 const QUEUED: &str = "an earlier event of its key is parked";
 
 /// Why an event is parked.
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq, strum::AsRefStr)]
+#[strum(serialize_all = "snake_case")]
 pub enum Cause {
     /// It cannot be sent as it is, and waits for `parked retry` or `parked drop`.
     Refused,
@@ -27,17 +28,6 @@ pub enum Cause {
     Held,
     /// An earlier event of its key is parked.
     Queued,
-}
-
-impl Cause {
-    pub fn as_str(self) -> &'static str {
-        match self {
-            Self::Refused => "refused",
-            Self::Topic => "topic",
-            Self::Held => "held",
-            Self::Queued => "queued",
-        }
-    }
 }
 
 /// What keeps an event from being sent.

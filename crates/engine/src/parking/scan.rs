@@ -13,34 +13,34 @@ pub(crate) struct RetryScan {
     pub(crate) staying: BlockedKeys,
 }
 
-pub(crate) enum Step<'a> {
+pub(crate) enum Decision<'a> {
     Resend(&'a OwnedEvent),
     /// `None` leaves the stored event as it is.
-    Decided(Option<Disposition>),
+    Settled(Option<Disposition>),
 }
 
 impl RetryScan {
-    pub(crate) fn examine<'a>(&mut self, index: &mut ParkedIndex, stored: &'a StoredEvent) -> Step<'a> {
+    pub(crate) fn examine<'a>(&mut self, index: &mut ParkedIndex, stored: &'a StoredEvent) -> Decision<'a> {
         self.after = stored.seq;
         let address = &stored.address;
         let (cause, reason) = match &stored.event {
             None if stored.drop_requested => {
                 index.remove(address, stored.size);
-                return Step::Decided(Some(Disposition::Dropped));
+                return Decision::Settled(Some(Disposition::Dropped));
             }
             None => {
                 self.staying.add(address);
-                return Step::Decided(None);
+                return Decision::Settled(None);
             }
             // The configuration may route the event elsewhere by now, but it keeps its order at the old address too.
             Some(_) if self.staying.blocks(address.topic.as_deref(), address.key.as_deref()) => {
                 (Cause::Queued, QUEUED)
             }
             Some(Err(reason)) => (Cause::Refused, reason.as_str()),
-            Some(Ok(event)) => return Step::Resend(event),
+            Some(Ok(event)) => return Decision::Resend(event),
         };
         let obstacle = Obstacle { cause, reason: reason.to_owned(), id: None, address: address.clone() };
-        Step::Decided(self.conclude(index, stored, Some(Box::new(obstacle))))
+        Decision::Settled(self.conclude(index, stored, Some(Box::new(obstacle))))
     }
 
     /// Without an obstacle, the event has been sent or left out by the filter.

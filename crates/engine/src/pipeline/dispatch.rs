@@ -22,7 +22,7 @@ pub(crate) struct Entry {
     span: Option<Box<dyn Send>>,
 }
 
-pub(super) enum Outcome {
+pub(super) enum Dispatched {
     Sent,
     Filtered,
     Stopped(Box<Obstacle>),
@@ -69,13 +69,13 @@ impl<T: Transport> Dispatcher<T> {
         progress: Progress,
         parked: &ParkedIndex,
         ahead: Option<&BlockedKeys>,
-    ) -> Result<Option<Outcome>> {
+    ) -> Result<Option<Dispatched>> {
         let stopped = |cause, reason, id, address| {
-            Ok(Some(Outcome::Stopped(Box::new(Obstacle { cause, reason, id, address }))))
+            Ok(Some(Dispatched::Stopped(Box::new(Obstacle { cause, reason, id, address }))))
         };
         let record = match event.route(&mut self.scratch) {
             Ok(Some(record)) => record,
-            Ok(None) => return Ok(Some(Outcome::Filtered)),
+            Ok(None) => return Ok(Some(Dispatched::Filtered)),
             Err(Unroutable { reason, id, topic, key }) => {
                 return stopped(Cause::Refused, reason, id, Address { topic, key });
             }
@@ -103,7 +103,7 @@ impl<T: Transport> Dispatcher<T> {
                         span: self.tracer.as_ref().and_then(|tracer| tracer.begin(&record)),
                     };
                     self.sender.send(&record, placement, progress, entry)?;
-                    return Ok(Some(Outcome::Sent));
+                    return Ok(Some(Dispatched::Sent));
                 }
                 Err(rejection) => {
                     self.grace.handle_parked(&rejection);

@@ -18,8 +18,8 @@ use outboxd_base::{Error, Result, Runtime};
 use outboxd_decoder::{Lsn, Origin};
 use tokio_util::sync::CancellationToken;
 
+use self::dispatch::Dispatched;
 pub(crate) use self::dispatch::Dispatcher;
-use self::dispatch::Outcome;
 use self::effects::Effect;
 pub(crate) use self::parking::Parking;
 pub(crate) use self::receipts::Receipts;
@@ -113,9 +113,9 @@ impl<H: Host> Pipeline<'_, H> {
             return Ok(());
         }
         match self.dispatch(&event, progress, None).await? {
-            Outcome::Sent => {}
-            Outcome::Filtered => self.dispatcher.sender.ledger.advance(progress),
-            Outcome::Stopped(obstacle) => {
+            Dispatched::Sent => {}
+            Dispatched::Filtered => self.dispatcher.sender.ledger.advance(progress),
+            Dispatched::Stopped(obstacle) => {
                 let parked =
                     Parked { seq: progress.parked + 1, obstacle: *obstacle, event: event.to_owned() };
                 self.parking.admit(&parked.obstacle, parked.event.tuple.len())?;
@@ -134,14 +134,14 @@ impl<H: Host> Pipeline<'_, H> {
         event: &Event<'_>,
         progress: Progress,
         ahead: Option<&BlockedKeys>,
-    ) -> Result<Outcome> {
+    ) -> Result<Dispatched> {
         loop {
             let Some(outcome) = self.dispatcher.dispatch(event, progress, &self.parking.index, ahead).await?
             else {
                 Box::pin(self.fence()).await?;
                 continue;
             };
-            if let Outcome::Sent = outcome {
+            if let Dispatched::Sent = outcome {
                 self.transactions.handle_sent();
             }
             return Ok(outcome);

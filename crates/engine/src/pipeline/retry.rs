@@ -5,10 +5,10 @@
 
 use outboxd_base::Result;
 
-use super::dispatch::Outcome;
+use super::dispatch::Dispatched;
 use super::effects::Effect;
 use super::{Pipeline, Receipts};
-use crate::parking::{RetryScan, Step, StoredEvent};
+use crate::parking::{Decision, RetryScan, StoredEvent};
 use crate::{Host, Write};
 
 impl<H: Host> Pipeline<'_, H> {
@@ -62,11 +62,11 @@ impl<H: Host> Pipeline<'_, H> {
     async fn retry(&mut self, stored: &StoredEvent, scan: &mut RetryScan) -> Result<()> {
         let progress = self.dispatcher.latest();
         let disposition = match scan.examine(&mut self.parking.index, stored) {
-            Step::Decided(disposition) => disposition,
-            Step::Resend(event) => {
+            Decision::Settled(disposition) => disposition,
+            Decision::Resend(event) => {
                 let obstacle = match self.dispatch(&event.event()?, progress, Some(&scan.staying)).await? {
-                    Outcome::Sent | Outcome::Filtered => None,
-                    Outcome::Stopped(obstacle) => Some(obstacle),
+                    Dispatched::Sent | Dispatched::Filtered => None,
+                    Dispatched::Stopped(obstacle) => Some(obstacle),
                 };
                 scan.conclude(&mut self.parking.index, stored, obstacle)
             }

@@ -5,7 +5,7 @@ use std::sync::LazyLock;
 
 use regex::Regex;
 
-use super::settings::{Settings, Verdict};
+use super::settings::{Settings, Translation};
 use crate::{Draft, Value};
 
 const DATABASE_PASSWORD: &str = "DATABASE_PASSWORD";
@@ -50,7 +50,7 @@ pub(super) fn postgres(settings: &mut Settings, draft: &mut Draft, secrets: &mut
         let Some(value) = with_variables(&value) else {
             settings.note(
                 &key,
-                Verdict::Unsupported,
+                Translation::Unsupported,
                 "it comes from a config provider, so --postgres stands in",
             );
             pairs = None;
@@ -95,9 +95,9 @@ pub(super) fn kafka(settings: &mut Settings, draft: &mut Draft, secrets: &mut Se
             Some(value) => {
                 let section = if name == "brokers" { &mut draft.kafka } else { &mut draft.properties };
                 section.set(name, value, "");
-                (Verdict::Translated, "")
+                (Translation::Translated, "")
             }
-            None => (Verdict::Unsupported, "add its equivalent to [kafka.properties] yourself"),
+            None => (Translation::Unsupported, "add its equivalent to [kafka.properties] yourself"),
         };
         let (verdict, detail) = match name.as_str() {
             "bootstrap.servers" => set("brokers", plain),
@@ -117,7 +117,7 @@ pub(super) fn kafka(settings: &mut Settings, draft: &mut Draft, secrets: &mut Se
             "ssl.truststore.location" if store_is("truststore", "PEM") => set("ssl.ca.location", plain),
             "ssl.truststore.certificates" => set("ssl.ca.pem", plain),
             "ssl.truststore.location" => {
-                (Verdict::Unsupported, "export it as PEM and set \"ssl.ca.location\"")
+                (Translation::Unsupported, "export it as PEM and set \"ssl.ca.location\"")
             }
             "ssl.keystore.location" if store_is("keystore", "PKCS12") => set(name, plain),
             "ssl.keystore.location" if store_is("keystore", "PEM") => {
@@ -125,28 +125,28 @@ pub(super) fn kafka(settings: &mut Settings, draft: &mut Draft, secrets: &mut Se
                 set("ssl.key.location", plain)
             }
             "ssl.keystore.location" => {
-                (Verdict::Unsupported, "convert it to PKCS12 and set \"ssl.keystore.location\"")
+                (Translation::Unsupported, "convert it to PKCS12 and set \"ssl.keystore.location\"")
             }
             "ssl.keystore.password" => set(name, Some(secret(value, "KAFKA_KEYSTORE_PASSWORD", secrets))),
             "ssl.key.password" => set(name, Some(secret(value, "KAFKA_KEY_PASSWORD", secrets))),
             "ssl.truststore.type" | "ssl.keystore.type" | "ssl.truststore.password" => {
-                (Verdict::WithoutEffect, "")
+                (Translation::WithoutEffect, "")
             }
-            "partitioner.class" if value.ends_with(".DefaultPartitioner") => (Verdict::Translated, ""),
-            "partitioner.ignore.keys" if value.eq_ignore_ascii_case("false") => (Verdict::Translated, ""),
+            "partitioner.class" if value.ends_with(".DefaultPartitioner") => (Translation::Translated, ""),
+            "partitioner.ignore.keys" if value.eq_ignore_ascii_case("false") => (Translation::Translated, ""),
             "partitioner.class" | "partitioner.ignore.keys" => {
-                (Verdict::Refused, "keys would move to other partitions")
+                (Translation::Refused, "keys would move to other partitions")
             }
             "interceptor.classes"
                 if !value.is_empty() && !value.ends_with(".MonitoringProducerInterceptor") =>
             {
                 (
-                    Verdict::Refused,
+                    Translation::Refused,
                     "an interceptor may change records; remove the setting if this one does not",
                 )
             }
             _ if name.starts_with("ssl.") || name.starts_with("sasl.") => set(name, None),
-            _ => (Verdict::WithoutEffect, "outboxd tunes its own producer"),
+            _ => (Translation::WithoutEffect, "outboxd tunes its own producer"),
         };
         settings.note(key, verdict, detail);
     }

@@ -1,28 +1,32 @@
 //! The verdict on settings that the translation did not read.
 
-use super::settings::{Settings, Verdict};
+use super::settings::{Settings, Translation};
 
 /// Matched as prefixes, in order.
-const KNOWN: &[(&[&str], Verdict, &str)] = &[
-    (&["converters", "post.processors"], Verdict::Refused, "custom code may change records"),
+const KNOWN: &[(&[&str], Translation, &str)] = &[
+    (&["converters", "post.processors"], Translation::Refused, "custom code may change records"),
     (
         &["topic.creation."],
-        Verdict::Unsupported,
+        Translation::Unsupported,
         "create new topics beforehand, or the broker's defaults apply",
     ),
-    (&["provide.transaction.metadata"], Verdict::Unsupported, "no transaction topic or headers are written"),
-    (&["database."], Verdict::Unsupported, "add its equivalent to postgres.url yourself"),
+    (
+        &["provide.transaction.metadata"],
+        Translation::Unsupported,
+        "no transaction topic or headers are written",
+    ),
+    (&["database."], Translation::Unsupported, "add its equivalent to postgres.url yourself"),
     (
         &["heartbeat.", "topic.heartbeat."],
-        Verdict::WithoutEffect,
+        Translation::WithoutEffect,
         "an idle outbox holds no WAL without heartbeats",
     ),
-    (&["errors.", "event.processing."], Verdict::WithoutEffect, "an event that cannot be sent is parked"),
-    (&["extended.headers.enabled"], Verdict::WithoutEffect, "no __debezium.* header is sent"),
-    (&["tombstones.on.delete", "skip.messages."], Verdict::WithoutEffect, ONLY_INSERTS),
+    (&["errors.", "event.processing."], Translation::WithoutEffect, "an event that cannot be sent is parked"),
+    (&["extended.headers.enabled"], Translation::WithoutEffect, "no __debezium.* header is sent"),
+    (&["tombstones.on.delete", "skip.messages."], Translation::WithoutEffect, ONLY_INSERTS),
     (
         &["key.converter.", "value.converter.", "header.converter."],
-        Verdict::WithoutEffect,
+        Translation::WithoutEffect,
         "not read for this converter",
     ),
     (
@@ -63,7 +67,7 @@ const KNOWN: &[(&[&str], Verdict, &str)] = &[
             "unavailable.",
             "xmin.",
         ],
-        Verdict::WithoutEffect,
+        Translation::WithoutEffect,
         "",
     ),
 ];
@@ -74,33 +78,34 @@ pub(super) fn judge(settings: &mut Settings, router: &str) {
     for (key, value) in settings.unread() {
         let (verdict, detail) = match key.strip_prefix(router) {
             Some("table.op.invalid.behavior" | "debezium.op.invalid.behavior") => {
-                (Verdict::WithoutEffect, ONLY_INSERTS)
+                (Translation::WithoutEffect, ONLY_INSERTS)
             }
             Some("table.json.payload.null.behavior") => {
-                (Verdict::WithoutEffect, "null members are always kept")
+                (Translation::WithoutEffect, "null members are always kept")
             }
             Some("table.field.event.type" | "table.field.event.schema.version") => {
-                (Verdict::WithoutEffect, "")
+                (Translation::WithoutEffect, "")
             }
-            Some(option) if option.starts_with("tracing.") => (Verdict::WithoutEffect, ""),
-            Some(_) => {
-                (Verdict::Refused, "not a router setting that outboxd knows; remove it if it has no effect")
-            }
-            None if key.starts_with("transforms.") => (Verdict::WithoutEffect, "not read"),
+            Some(option) if option.starts_with("tracing.") => (Translation::WithoutEffect, ""),
+            Some(_) => (
+                Translation::Refused,
+                "not a router setting that outboxd knows; remove it if it has no effect",
+            ),
+            None if key.starts_with("transforms.") => (Translation::WithoutEffect, "not read"),
             None if key == "skipped.operations" && value.split(',').any(|it| it.trim() == "c") => {
-                (Verdict::Refused, "it skips the inserts")
+                (Translation::Refused, "it skips the inserts")
             }
-            None if key == "skipped.operations" => (Verdict::WithoutEffect, ONLY_INSERTS),
+            None if key == "skipped.operations" => (Translation::WithoutEffect, ONLY_INSERTS),
             None if value.is_empty()
                 || value.eq_ignore_ascii_case("false")
                 || key == "database.server.name" =>
             {
-                (Verdict::WithoutEffect, "")
+                (Translation::WithoutEffect, "")
             }
             None => KNOWN
                 .iter()
                 .find(|(prefixes, ..)| prefixes.iter().any(|prefix| key.starts_with(prefix)))
-                .map_or((Verdict::Unsupported, "not known to outboxd, and not carried over"), |it| {
+                .map_or((Translation::Unsupported, "not known to outboxd, and not carried over"), |it| {
                     (it.1, it.2)
                 }),
         };

@@ -13,7 +13,7 @@ mod settings;
 pub(crate) use connection::Secrets;
 use router::EventRouter;
 use settings::Settings;
-pub use settings::{Finding, Verdict};
+pub use settings::{Finding, Translation};
 
 use crate::{Answers, Draft, Error, Flag, Table, Value, answers};
 
@@ -89,7 +89,7 @@ impl Connector {
 
     fn ensure_translatable(&self) -> Result<Vec<Finding>, Error> {
         let findings = self.settings.findings();
-        if findings.iter().any(|it| it.verdict == Verdict::Refused) {
+        if findings.iter().any(|it| it.verdict == Translation::Refused) {
             Err(Error::Refused(findings))
         } else {
             Ok(findings)
@@ -155,7 +155,7 @@ impl Connector {
                 self.draft.postgres.set("publication", Value::text(&self.publication), "");
                 settings.note(
                     MODE,
-                    Verdict::WithoutEffect,
+                    Translation::WithoutEffect,
                     "the slot is adopted, so existing rows count as sent",
                 );
                 return None;
@@ -165,11 +165,13 @@ impl Connector {
                 "only a pgoutput slot that outlives the connector can be adopted; \
                  give --pending false, and start outboxd before stopping the connector",
             ),
-            Some(_) => settings.note("slot.name", Verdict::WithoutEffect, "outboxd makes a slot of its own"),
+            Some(_) => {
+                settings.note("slot.name", Translation::WithoutEffect, "outboxd makes a slot of its own")
+            }
             None => {
                 let detail =
                     format!("this database has no slot {} to adopt, so the first start makes one", self.slot);
-                settings.note("slot.name", Verdict::Translated, detail);
+                settings.note("slot.name", Translation::Translated, detail);
                 for (key, name) in [("slot", &self.slot), ("publication", &self.publication)] {
                     if settings.connector.contains_key(&format!("{key}.name")) {
                         self.draft.postgres.set(key, Value::text(name), "");
@@ -185,7 +187,7 @@ impl Connector {
             ("initial" | "always" | "when_needed" | "exported", None) => {
                 settings.note(
                     MODE,
-                    Verdict::Translated,
+                    Translation::Translated,
                     "the first start sends every row now in the table; --pending false skips them",
                 );
                 return Some(true);

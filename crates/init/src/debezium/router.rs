@@ -8,7 +8,7 @@ use outboxd_router::{Rewrite, Template};
 use regex::Regex;
 
 use super::encoding::{Converter, Format, Modes, no_schema};
-use super::settings::{Settings, Verdict};
+use super::settings::{Settings, Translation};
 use crate::Table;
 
 const DEFAULT_PATTERN: &str = "(?<routedByValue>.*)";
@@ -95,7 +95,7 @@ impl EventRouter {
         };
         if router.expand {
             let detail = "every member and digit is kept, where Debezium drops nulls and empty arrays and rounds numbers";
-            settings.note(&key(EXPAND), Verdict::Translated, detail);
+            settings.note(&key(EXPAND), Translation::Translated, detail);
         }
         let replacement = router.replacement(|group| format!("{{{group}}}")).parse::<Template>();
         if let Err(error) = replacement.and_then(|replacement| Rewrite::new(&router.pattern, &replacement)) {

@@ -4,7 +4,7 @@ use outboxd_config::Source;
 use regex::{RegexSet, RegexSetBuilder};
 
 use super::router::EventRouter;
-use super::settings::{Settings, Verdict};
+use super::settings::{Settings, Translation};
 use crate::Table;
 
 /// A setting's list of patterns, each of which must match a whole name.
@@ -101,7 +101,7 @@ pub(super) fn ensure_columns_untouched(settings: &mut Settings, router: &EventRo
         let Some(listed) = patterns(settings, &key) else { continue };
         match sent.iter().find(|column| listed.is_match(column) == hides) {
             Some(column) => settings.refuse(&key, format!("outboxd would send {column} as it is stored")),
-            None => settings.note(&key, Verdict::WithoutEffect, "it touches no column that is sent"),
+            None => settings.note(&key, Translation::WithoutEffect, "it touches no column that is sent"),
         }
     }
 }
@@ -117,7 +117,7 @@ pub(super) fn message_prefixes(settings: &mut Settings, decoded: bool) -> Vec<St
     if !decoded {
         let detail =
             "Debezium copies pg_logical_emit_message calls to <topic.prefix>.message, and outboxd does not";
-        let verdict = if included.is_empty() { Verdict::Unsupported } else { Verdict::Refused };
+        let verdict = if included.is_empty() { Translation::Unsupported } else { Translation::Refused };
         settings.note(INCLUDE, verdict, detail);
         return Vec::new();
     }

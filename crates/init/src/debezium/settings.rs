@@ -9,7 +9,7 @@ use crate::Error;
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, serde::Serialize)]
 #[serde(rename_all = "snake_case")]
-pub enum Verdict {
+pub enum Translation {
     Translated,
     WithoutEffect,
     /// Not carried over, though records stay the same.
@@ -22,16 +22,16 @@ pub enum Verdict {
 #[derive(Debug, Clone, PartialEq, Eq, serde::Serialize)]
 pub struct Finding {
     pub setting: String,
-    pub verdict: Verdict,
+    pub verdict: Translation,
     pub detail: String,
 }
 
 impl fmt::Display for Finding {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let verdict = match self.verdict {
-            Verdict::Translated => "translated",
-            Verdict::WithoutEffect => "without effect",
-            Verdict::Unsupported | Verdict::Refused => "unsupported",
+            Translation::Translated => "translated",
+            Translation::WithoutEffect => "without effect",
+            Translation::Unsupported | Translation::Refused => "unsupported",
         };
         let separator = if self.detail.is_empty() { "" } else { ": " };
         f.write_str(&printable(&format!("{verdict:15} {}{separator}{}", self.setting, self.detail)))
@@ -73,7 +73,7 @@ pub(super) fn parse(text: &str, what: &str) -> Result<Properties, Error> {
 pub(super) struct Settings {
     pub(super) connector: Properties,
     pub(super) worker: Properties,
-    findings: BTreeMap<String, (Verdict, String)>,
+    findings: BTreeMap<String, (Translation, String)>,
 }
 
 impl Settings {
@@ -84,7 +84,7 @@ impl Settings {
     /// A connector setting, which now counts as translated.
     pub(super) fn take(&mut self, key: &str) -> Option<String> {
         let value = self.connector.get(key).cloned()?;
-        self.note(key, Verdict::Translated, "");
+        self.note(key, Translation::Translated, "");
         Some(value)
     }
 
@@ -103,12 +103,12 @@ impl Settings {
 
     pub(super) fn take_from_worker(&mut self, key: &str) -> Option<String> {
         let value = self.worker.get(key).cloned()?;
-        self.note(&format!("{key} (worker)"), Verdict::Translated, "");
+        self.note(&format!("{key} (worker)"), Translation::Translated, "");
         Some(value)
     }
 
     /// Of several verdicts on one setting, the gravest stands.
-    pub(super) fn note(&mut self, key: &str, verdict: Verdict, detail: impl Into<String>) {
+    pub(super) fn note(&mut self, key: &str, verdict: Translation, detail: impl Into<String>) {
         let (known, text) = self.findings.entry(key.into()).or_insert((verdict, String::new()));
         if verdict > *known || (verdict == *known && text.is_empty()) {
             (*known, *text) = (verdict, detail.into());
@@ -116,7 +116,7 @@ impl Settings {
     }
 
     pub(super) fn refuse(&mut self, key: &str, detail: impl Into<String>) {
-        self.note(key, Verdict::Refused, detail);
+        self.note(key, Translation::Refused, detail);
     }
 
     /// The connector's settings that have no verdict yet.

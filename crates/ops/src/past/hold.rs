@@ -7,7 +7,7 @@
 
 use std::time::Instant;
 
-use outboxd_base::{Error, Result, poll_until};
+use outboxd_base::{Error, Result, poll_until, poll_while_moving};
 use outboxd_checkpoint::{Claim, Hold, Start};
 use outboxd_config::{Delivery, Source};
 use outboxd_decoder::Lsn;
@@ -88,7 +88,7 @@ impl Holds {
             if let Some(Hold { reason, .. }) = standing(deployment).await?.into_iter().find(is_in_the_way) {
                 return Err(Error::Failed(format!(
                     "the topic is held for {}\n`outboxd replay --release` gives that up",
-                    printable(reason.as_bytes())
+                    printable(&reason)
                 )));
             }
             let seq =
@@ -189,23 +189,18 @@ pub async fn release_all(deployment: &Deployment) -> Result<()> {
 /// Waits until a running relay has finished its backfill and stored a position at or past `lsn`.
 /// An idle one seldom stores, so a hold on no topic prompts it.
 pub(crate) async fn await_relay(deployment: &Deployment, lsn: Lsn) -> Result<()> {
-    let (mut last, mut moved_at) = (None, Instant::now());
-    loop {
+    let look = async || {
         let state = deployment.store().ready_state().await?;
         let is_past = state.progress.position.lsn >= lsn && state.backfill_left() == 0;
         if is_past || !is_running(deployment, &state).await? {
-            return Ok(());
-        }
-        let progress = Some((state.progress.position, state.progress.backfill));
-        if progress != last {
-            (last, moved_at) = (progress, Instant::now());
-        } else if moved_at.elapsed() > PATIENCE {
-            return Err(not_advancing());
+            return Ok(None);
         }
         let seq = deployment.store().insert_hold(Some(&[]), "a replay waits for a checkpoint", None).await?;
         let answer = await_answer(deployment, seq).await;
         deployment.store().delete_holds([seq]).await.and(answer)?;
-    }
+        Ok(Some(((state.progress.position, state.progress.backfill), PATIENCE)))
+    };
+    if poll_while_moving(look).await? { Ok(()) } else { Err(not_advancing()) }
 }
 
 async fn lock(deployment: &Deployment) -> Result<Deployment> {

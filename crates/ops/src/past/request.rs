@@ -1,6 +1,5 @@
 //! What a replay is asked to do, and the command line that asks it again.
 
-use std::fmt;
 use std::num::NonZeroU32;
 use std::str::FromStr;
 
@@ -122,7 +121,8 @@ pub(crate) fn id_of<'a>(routed: &'a Routed<'_>) -> Option<&'a [u8]> {
 }
 
 /// The first rows of a table's replay: how many, and a digest that tells whether they are still the same.
-#[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, derive_more::Display)]
+#[display("{rows}-{digest:016x}")]
 pub struct Prefix {
     pub(crate) rows: u64,
     digest: u64,
@@ -132,12 +132,6 @@ impl Prefix {
     #[inline]
     pub(crate) fn push(&mut self, id: &[u8]) {
         *self = Self { rows: self.rows + 1, digest: xxh3_64_with_seed(id, self.digest) };
-    }
-}
-
-impl fmt::Display for Prefix {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "{}-{:016x}", self.rows, self.digest)
     }
 }
 

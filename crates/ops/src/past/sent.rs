@@ -7,21 +7,19 @@
 
 use std::hash::BuildHasher;
 use std::pin::pin;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use foldhash::HashMap;
 use foldhash::quality::FixedState;
 use futures_util::TryStreamExt;
-use outboxd_base::{Error, Result};
+use outboxd_base::{Error, Result, poll_while_moving};
 use outboxd_engine::{Event, Position, Scratch, State};
 use outboxd_relay::Deployment;
 use outboxd_source::{Outboxes, slot};
-use tokio::time::sleep;
 
 use super::range::Range;
 use super::request::{Routed, id_of};
 
-const POLL: Duration = Duration::from_millis(25);
 /// How long a running relay may stand still before those who wait for it give up.
 pub(crate) const PATIENCE: Duration = Duration::from_secs(45);
 /// How long a relay takes to come back after losing a connection.
@@ -98,21 +96,19 @@ impl Sent {
 
     /// Waits until the relay has dealt with the event at `position`.
     pub(crate) async fn await_past(&mut self, deployment: &Deployment, position: Position) -> Result<()> {
-        let (known, mut moved_at) = (self.state.progress.parked, Instant::now());
-        while self.until() <= position {
-            let (before, running) = (self.state.progress, is_running(deployment, &self.state).await?);
+        let (known, mut running) = (self.state.progress.parked, true);
+        let look = async || {
+            running = is_running(deployment, &self.state).await?;
             self.state = deployment.store().ready_state().await?;
-            if self.state.progress != before {
-                moved_at = Instant::now();
-            } else if moved_at.elapsed() > if running { PATIENCE } else { RECONNECTING } {
-                return Err(Error::Failed(format!(
-                    "the relay {}, and has yet to confirm the events from {} on; a replay does not overtake it",
-                    if running { "is not advancing" } else { "is not running" },
-                    position.lsn
-                )));
-            } else {
-                sleep(POLL).await;
-            }
+            let patience = if running { PATIENCE } else { RECONNECTING };
+            Ok((self.until() <= position).then_some((self.state.progress, patience)))
+        };
+        if !poll_while_moving(look).await? {
+            return Err(Error::Failed(format!(
+                "the relay {}, and has yet to confirm the events from {} on; a replay does not overtake it",
+                if running { "is not advancing" } else { "is not running" },
+                position.lsn
+            )));
         }
         self.read_withheld(deployment, known).await
     }

@@ -6,7 +6,7 @@ use outboxd_source::{Outbox, reading_error};
 use serde::Serialize;
 
 use super::Recovery;
-use super::log::{Log, OldSlot};
+use super::log::{OldLog, OldSlot};
 
 #[derive(Debug, Default, Serialize)]
 pub struct Estimate {
@@ -93,7 +93,7 @@ impl Recovery {
         if !self.stream_had_every_row().await? {
             return Ok(None);
         }
-        let (mut log, mut events) = (Log::open(self, &slot, self.system.flushed).await?, 0);
+        let (mut log, mut events) = (OldLog::open(self, &slot, self.system.flushed).await?, 0);
         while log.fits_mapping
             && let Some(batch) = log.next_batch().await?
         {

@@ -61,7 +61,7 @@ pub(super) struct Logged {
     pub(super) lacks: Option<String>,
 }
 
-pub(super) struct Log {
+pub(super) struct OldLog {
     feed: Feed,
     is_whole: bool,
     /// No row so far has lacked a column that the mapping needs.
@@ -72,7 +72,7 @@ pub(super) struct Log {
     scratch: Scratch,
 }
 
-impl Log {
+impl OldLog {
     /// Gives the transactions that committed before `until`. The slot stays where it is.
     pub(super) async fn open(recovery: &Recovery, slot: &OldSlot, until: Lsn) -> Result<Self> {
         let Recovery { deployment, state, system, outboxes, known, .. } = recovery;

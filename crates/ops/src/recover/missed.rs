@@ -8,7 +8,7 @@ use outboxd_source::guard::Fingerprint;
 use outboxd_source::open_snapshot;
 
 use super::Recovery;
-use super::log::{Log, OldSlot};
+use super::log::{OldLog, OldSlot};
 use super::merge::{Counts, Merge};
 
 impl Recovery {
@@ -37,7 +37,7 @@ impl Recovery {
         }
         let mut log_is_whole = false;
         if let Some(slot) = old_slot {
-            let mut log = Log::open(self, slot, start.consistent_point).await?;
+            let mut log = OldLog::open(self, slot, start.consistent_point).await?;
             while let Some(events) = log.next_batch().await? {
                 merge.add_logged(events, &slot.name).await?;
             }
@@ -55,7 +55,7 @@ impl Recovery {
     async fn stage_log_alone(&self, store: Store<'_>, slot: &OldSlot, until: Lsn) -> Result<Option<u64>> {
         store.sql.batch_execute("SAVEPOINT log_alone").await?;
         let mut stage = Stage::begin(store).await?;
-        let mut log = Log::open(self, slot, until).await?;
+        let mut log = OldLog::open(self, slot, until).await?;
         while log.fits_mapping
             && let Some(events) = log.next_batch().await?
         {

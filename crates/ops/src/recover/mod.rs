@@ -145,13 +145,8 @@ impl Recovery {
         store.restart_at(connection.system(), position, &fingerprint.json(), sample).await?;
         let staged = state.backfill_total..state.backfill_total + counts.from_tables + counts.from_log;
         if !staged.is_empty() {
-            store
-                .set_recovered(&Recovered {
-                    at: deployment.now().await?,
-                    position,
-                    kept: Some(staged.clone()),
-                })
-                .await?;
+            let recovered = Recovered { at: deployment.now().await?, position, kept: Some(staged.clone()) };
+            store.set_recovered(&recovered).await?;
         }
         let log_has_every_row = log_is_whole && stream_had_every_row;
         if log_has_every_row {

@@ -1,15 +1,13 @@
 //! Runs the relay just until the staged events are out.
 
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
-use outboxd_base::Result;
+use outboxd_base::{Result, poll_while_moving};
 use outboxd_relay::Deployment;
-use tokio::time::sleep;
 use tokio_util::sync::CancellationToken;
 
 use super::{Report, after_failover};
 
-const POLL: Duration = Duration::from_millis(100);
 /// After this long without progress the rest is left to `run`.
 const PATIENCE: Duration = Duration::from_secs(30);
 
@@ -32,14 +30,10 @@ pub async fn publish(
     let relay = outboxd_relay::engine(deployment.config.clone(), after_failover, stop.clone())?;
     let watch = async {
         let _stops_the_relay = stop.clone().drop_guard();
-        let (mut left, mut since) = (waiting().await?, Instant::now());
-        while left > 0 && since.elapsed() < PATIENCE && !stop.is_cancelled() {
-            sleep(POLL).await;
-            if std::mem::replace(&mut left, waiting().await?) != left {
-                since = Instant::now();
-            }
-        }
-        Ok(())
+        let look = async || {
+            Ok(Some((waiting().await?, PATIENCE)).filter(|(left, _)| *left > 0 && !stop.is_cancelled()))
+        };
+        poll_while_moving(look).await
     };
     tokio::try_join!(watch, relay.run())?;
     let parked = deployment.store().count_parked(Some(staged.first_row)).await?;

@@ -26,7 +26,7 @@ pub(super) struct Attempt<'a> {
     pub(super) progress: &'a dyn Fn(u64),
 }
 
-struct Reading<'a> {
+struct Progress<'a> {
     range: &'a Range,
     sent: Sent,
     /// The topics written to so far, and the position at which each ends.
@@ -101,7 +101,7 @@ impl Attempt<'_> {
     async fn send_all(&mut self, range: &Range) -> Result<bool> {
         let (selection, done) = (self.request.selection.clone(), self.request.sent.unwrap_or_default());
         let sent = Sent::load(self.deployment, range).await?;
-        let mut reading = Reading { range, sent, ends: HashMap::default(), prefix: Prefix::default(), done };
+        let mut so_far = Progress { range, sent, ends: HashMap::default(), prefix: Prefix::default(), done };
         let (mut events, mut scratch) = (range.read(self.deployment).await?, Scratch::default());
         events.extend_to(self.holds.last_position());
         while events.fill().await? {
@@ -111,8 +111,8 @@ impl Attempt<'_> {
                 if let Item::Event(event) = &item
                     && let Some(routed) = selection.route(event, &mut scratch)
                 {
-                    self.send(event, routed, &mut reading).await?;
-                    if reading.prefix.rows == done.rows && reading.prefix != done {
+                    self.send(event, routed, &mut so_far).await?;
+                    if so_far.prefix.rows == done.rows && so_far.prefix != done {
                         return Ok(false);
                     }
                 }
@@ -123,23 +123,23 @@ impl Attempt<'_> {
             // A backlog is never pending, and the caller is waiting for a signal beside us.
             tokio::task::yield_now().await;
         }
-        Ok(reading.prefix.rows >= done.rows)
+        Ok(so_far.prefix.rows >= done.rows)
     }
 
     #[inline]
-    async fn send(&mut self, event: &Event<'_>, routed: Routed<'_>, reading: &mut Reading<'_>) -> Result<()> {
+    async fn send(&mut self, event: &Event<'_>, routed: Routed<'_>, so_far: &mut Progress<'_>) -> Result<()> {
         let position = event.place.origin().map(Position::before);
         let topic = routed.as_ref().map_or_else(|it| it.topic.as_deref(), |record| Some(record.topic));
-        let known_end = topic.and_then(|topic| reading.ends.get(topic).copied());
-        let end = known_end.unwrap_or_else(|| self.end_for(topic, reading.range));
+        let known_end = topic.and_then(|topic| so_far.ends.get(topic).copied());
+        let end = known_end.unwrap_or_else(|| self.end_for(topic, so_far.range));
         if let Some(position) = position {
             if end.is_some_and(|end| position >= end) {
                 return Ok(());
-            } else if position >= reading.sent.until() {
-                Box::pin(reading.sent.await_past(self.deployment, position)).await?;
+            } else if position >= so_far.sent.until() {
+                Box::pin(so_far.sent.await_past(self.deployment, position)).await?;
             }
         }
-        if let Some(withheld) = reading.sent.withheld(event, &routed) {
+        if let Some(withheld) = so_far.sent.withheld(event, &routed) {
             self.summary.count_withheld(withheld);
             return Ok(());
         }
@@ -148,14 +148,14 @@ impl Attempt<'_> {
             Err(unroutable) => return self.pass_over(event, unroutable.id.as_deref(), &unroutable.reason),
         };
         if known_end.is_none() {
-            Box::pin(self.meet(&record, reading)).await?;
+            Box::pin(self.meet(&record, so_far)).await?;
         }
-        reading.prefix.push(record.id);
-        if reading.prefix.rows <= reading.done.rows {
+        so_far.prefix.push(record.id);
+        if so_far.prefix.rows <= so_far.done.rows {
             return Ok(());
         }
         let (id, cursor) =
-            (record.id, event.place.position().map_or(Cursor::Table(reading.prefix), Cursor::Log));
+            (record.id, event.place.position().map_or(Cursor::Table(so_far.prefix), Cursor::Log));
         *self.has_sent = true;
         match self.sender.send(record, cursor).await? {
             Some(reason) => self.pass_over(event, Some(id), &reason),
@@ -164,7 +164,7 @@ impl Attempt<'_> {
     }
 
     /// Holds a topic before its first record, if it has to be.
-    async fn meet(&mut self, record: &Record<'_>, reading: &mut Reading<'_>) -> Result<()> {
+    async fn meet(&mut self, record: &Record<'_>, so_far: &mut Progress<'_>) -> Result<()> {
         let topic = record.topic;
         if self.sender.may_be_compacted(record).await? {
             if self.request.stops_short() {
@@ -172,16 +172,16 @@ impl Attempt<'_> {
             }
             if self.holds.position(topic).is_none() {
                 self.holds.take(self.deployment, Some(vec![topic.to_owned()])).await?;
-                if reading.range.is_table() {
+                if so_far.range.is_table() {
                     return Err(Error::Transient(format!(
                         "the table has to be read again now that {topic} is held"
                     )));
                 }
                 // What was parked may have been sent since.
-                reading.sent = Sent::load(self.deployment, reading.range).await?;
+                so_far.sent = Sent::load(self.deployment, so_far.range).await?;
             }
         }
-        reading.ends.insert(topic.to_owned(), self.end_for(Some(topic), reading.range));
+        so_far.ends.insert(topic.to_owned(), self.end_for(Some(topic), so_far.range));
         Ok(())
     }
 
@@ -191,7 +191,7 @@ impl Attempt<'_> {
     }
 
     fn pass_over(&mut self, event: &Event<'_>, id: Option<&[u8]>, reason: &str) -> Result<()> {
-        let (id, reason) = (printable(id.unwrap_or(b"without an id")), printable(reason.as_bytes()));
+        let (id, reason) = (printable(id.unwrap_or(b"without an id")), printable(&reason));
         if !self.request.skip_unsendable {
             return Err(Error::Failed(format!(
                 "event {id} of {} cannot be sent: {reason}. Mend that, or add --skip-unsendable",

@@ -83,16 +83,19 @@ fn delay(details: &Details, now: Timestamp) -> Option<String> {
              bring those back, or take them out of that setting"
                 .into()
         }
-_ if !is_late || details.vitals.store_waits_for_standby => return None,
-_ if details.alarms.iter().any(|alarm| alarm.cause == Cause::Waiting) => return None,
-// The leader cannot store an alarm while its own checkpoint has the row locked.
-_ if is_old(details.stored_at) && !details.vitals.store_waits_for.is_empty() => format!(
-"storing a checkpoint waits for a lock that Postgres process {:?} holds; let it finish, or end it with pg_terminate_backend",
-details.vitals.store_waits_for),
-_ if is_old(details.stored_at) => {
-"the leader holds the slot, and has neither moved nor said what it waits for: its process is frozen, or cut off \
-             from Postgres. Postgres then frees the slot for a standby within 15 s".into()
-}
+        _ if !is_late || details.vitals.store_waits_for_standby => return None,
+        _ if details.alarms.iter().any(|alarm| alarm.cause == Cause::Waiting) => return None,
+        // The leader cannot store an alarm while its own checkpoint has the row locked.
+        _ if is_old(details.stored_at) && !details.vitals.store_waits_for.is_empty() => format!(
+            "storing a checkpoint waits for a lock that Postgres process {:?} holds; let it finish, or end it \
+             with pg_terminate_backend",
+            details.vitals.store_waits_for
+        ),
+        _ if is_old(details.stored_at) => {
+            "the leader holds the slot, and has neither moved nor said what it waits for: its process is frozen, \
+             or cut off from Postgres. Postgres then frees the slot for a standby within 15 s"
+                .into()
+        }
         _ if details.backfill_left() > 0 => {
             "the relay is publishing the rows that were pending, and new events follow them".into()
         }

@@ -16,23 +16,23 @@ use crate::survey;
 /// Bytes of keys that are looked up together. Postgres may scan the table for each batch, so they are few.
 const BATCH_SIZE: usize = 1 << 20;
 
-pub(super) enum Fate {
+pub(super) enum Unsent {
     /// The tables hold every unsent event, of which there are so many.
     InTables(u64),
     /// Why some would be lost.
     Lost(String),
 }
 
-pub(super) async fn fate(deployment: &Deployment, state: &State) -> Result<Fate> {
+pub(super) async fn fate(deployment: &Deployment, state: &State) -> Result<Unsent> {
     let outboxes = deployment.outboxes().await?;
     let (mut batch, mut size, mut total) = (Vec::new(), 0, 0);
     let not_pending = || {
         let why = "events are unsent, and their rows are deleted or not pending, so they are lost unless a poller has sent them";
-        Fate::Lost(why.into())
+        Unsent::Lost(why.into())
     };
     let look_up = async |event: &Event<'_>, at| {
         let Some(mark) = event.mark() else {
-            return Ok(ControlFlow::Break(Fate::Lost(format!(
+            return Ok(ControlFlow::Break(Unsent::Lost(format!(
                 "events are unsent, among them one from {at:.0}"
             ))));
         };
@@ -48,7 +48,9 @@ pub(super) async fn fate(deployment: &Deployment, state: &State) -> Result<Fate>
     };
     Ok(match survey::unsent(deployment, state, &outboxes, look_up).await? {
         Some(fate) => fate,
-        None if marking::are_pending(&deployment.sql, &outboxes, &mut batch).await? => Fate::InTables(total),
+        None if marking::are_pending(&deployment.sql, &outboxes, &mut batch).await? => {
+            Unsent::InTables(total)
+        }
         None => not_pending(),
     })
 }

@@ -2,7 +2,6 @@
 
 mod handover;
 
-use std::fmt;
 use std::time::Duration;
 
 use outboxd_base::{Error, Result, poll_until};
@@ -18,7 +17,7 @@ use outboxd_source::{publication, slot};
 use serde::Serialize;
 use tokio_postgres::error::SqlState;
 
-use self::handover::Fate;
+use self::handover::Unsent;
 use crate::status::Details;
 
 /// Postgres frees a slot a moment after its reader has gone.
@@ -27,26 +26,19 @@ const RELEASE_TIMEOUT: Duration = Duration::from_secs(2);
 const HALF_DONE: &str =
     "a teardown has removed the slot and did not finish; run `outboxd teardown` again to finish it";
 
-#[derive(Debug, Clone, PartialEq, Eq, Serialize)]
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, derive_more::Display)]
 #[serde(tag = "kind", content = "name", rename_all = "snake_case")]
 pub enum Object {
+    #[display("replication slot {_0}")]
     Slot(String),
+    #[display("publication {_0}")]
     Publication(String),
+    #[display("Kafka topic {_0}")]
     Topic(String),
+    #[display("the checkpoints and parked events of {_0}")]
     State(String),
+    #[display("schema {_0}")]
     Schema(String),
-}
-
-impl fmt::Display for Object {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match self {
-            Self::Slot(name) => write!(f, "replication slot {name}"),
-            Self::Publication(name) => write!(f, "publication {name}"),
-            Self::Topic(name) => write!(f, "Kafka topic {name}"),
-            Self::State(name) => write!(f, "the checkpoints and parked events of {name}"),
-            Self::Schema(name) => write!(f, "schema {name}"),
-        }
-    }
 }
 
 impl Object {
@@ -119,11 +111,11 @@ impl Teardown {
             objections.extend(match details.gap {
                 Some(reason) => Some(format!("events may be unsent, since {reason}")),
                 None => match handover::fate(&self.deployment, &self.state).await {
-                    Ok(Fate::InTables(events)) => {
+                    Ok(Unsent::InTables(events)) => {
                         self.plan.left_in_tables = events;
                         None
                     }
-                    Ok(Fate::Lost(why)) => Some(why),
+                    Ok(Unsent::Lost(why)) => Some(why),
                     Err(error) => {
                         Some(format!("events may be unsent, and the log cannot be searched: {error}"))
                     }

@@ -81,7 +81,7 @@ impl Expected {
                     self.summaries.push(summary)?;
                 }
                 Err(unroutable) if kind == Kind::Due => {
-                    let reason = Some(printable(unroutable.reason.as_bytes()));
+                    let reason = Some(printable(&unroutable.reason));
                     self.findings.note(number, Example::new(Finding::Unroutable, None, reason));
                 }
                 Err(_) => self.findings.report.excuse(kind),

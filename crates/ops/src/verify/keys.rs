@@ -1,11 +1,13 @@
 //! Walks each key's events from the newest back, for what no single event shows: order and compaction.
 
+use strum::VariantArray;
+
 use super::sorter::Entry;
 
 /// The number of a record that is no event's, which puts it before the events.
 pub(super) const NO_EVENT: u64 = u64::MAX;
 
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq, VariantArray)]
 pub(super) enum Fate {
     Missing,
     MissingTombstone,
@@ -20,14 +22,6 @@ pub(super) enum Fate {
     Newer,
     /// A record that cannot be placed, such as that of a deleted row.
     Unknown,
-}
-
-impl Fate {
-    #[rustfmt::skip]
-    const ALL: [Self; 8] = [
-        Self::Missing, Self::MissingTombstone, Self::Original, Self::Replayed, Self::Altered, Self::Older, Self::Newer,
-        Self::Unknown,
-    ];
 }
 
 /// As entries they sort by key, and then newest first.
@@ -54,7 +48,7 @@ impl From<Trace> for Entry {
 impl From<Entry> for Trace {
     #[inline]
     fn from([key, topic, number, fate, first, last]: Entry) -> Self {
-        let (partition, fate) = ((fate >> 32) as i32, Fate::ALL[fate as u8 as usize]);
+        let (partition, fate) = ((fate >> 32) as i32, Fate::VARIANTS[fate as u8 as usize]);
         Self { key, topic: topic as u32, number: !number, fate, partition, first, last }
     }
 }

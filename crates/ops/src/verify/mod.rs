@@ -143,7 +143,7 @@ impl<'a> Audit<'a> {
 
     /// How many events [`Self::repair`] would send.
     pub fn repairable(&self) -> u64 {
-        self.findings.to_repair.count
+        self.findings.to_repair.len()
     }
 
     /// Sends the missing events. For a compacted topic it compares again under a hold first, since
@@ -189,7 +189,7 @@ impl<'a> Audit<'a> {
             }
             Ok(())
         };
-        let outcome = read_again(self.deployment, &self.range, missing.last, send).await;
+        let outcome = read_again(self.deployment, &self.range, missing.max(), send).await;
         outcome.and(sender.settle().await)?;
         self.findings.report.repaired = sent;
         Ok(())

@@ -101,34 +101,13 @@ impl Example {
     }
 }
 
-/// A set of events, by their numbers in the source.
-#[derive(Debug, Default)]
-pub(super) struct Numbers {
-    words: Vec<u64>,
-    pub(super) count: u64,
-    pub(super) last: Option<u64>,
-}
-
-impl Numbers {
-    pub(super) fn insert(&mut self, number: u64) {
-        let word = (number / 64) as usize;
-        self.words.resize(self.words.len().max(word + 1), 0);
-        self.words[word] |= 1 << (number % 64);
-        (self.count, self.last) = (self.count + 1, self.last.max(Some(number)));
-    }
-
-    pub(super) fn contains(&self, number: u64) -> bool {
-        self.words.get((number / 64) as usize).is_some_and(|word| word >> (number % 64) & 1 == 1)
-    }
-}
-
 #[derive(Debug, Default)]
 pub(super) struct Findings {
     pub(super) report: Report,
     /// The earliest of each kind, by event number. Only a second reading can give them their names.
     pub(super) examples: BTreeMap<Finding, BTreeMap<u64, Example>>,
-    /// The missing events that can be sent.
-    pub(super) to_repair: Numbers,
+    /// The missing events that can be sent, by their numbers in the source.
+    pub(super) to_repair: roaring::RoaringTreemap,
     /// The topics among theirs that are or may be compacted.
     pub(super) to_hold: std::collections::BTreeSet<String>,
     pub(super) keys_in_doubt: u64,

@@ -1,13 +1,11 @@
 //! Sorts any number of fixed-size entries in bounded memory, through one temporary file.
 
-use std::cmp::Reverse;
-use std::collections::BinaryHeap;
-use std::collections::binary_heap::PeekMut;
 use std::fs::File;
 use std::io::{self, BufWriter, Write};
 use std::ops::Range;
 use std::os::unix::fs::FileExt;
 
+use itertools::Itertools;
 use outboxd_base::{Error, Result};
 
 pub(super) type Entry = [u64; 6];
@@ -52,21 +50,10 @@ impl Sorter {
             return entries.into_iter().try_for_each(visit);
         };
         drop(entries);
-        let mut runs: Vec<_> =
-            runs.into_iter().map(|unread| Run { unread, bytes: Vec::new(), at: 0 }).collect();
-        let mut heads = BinaryHeap::new();
-        for (index, run) in runs.iter_mut().enumerate() {
-            heads.extend(run.next(&file).map_err(no_room)?.map(|entry| Reverse((entry, index))));
-        }
-        while let Some(mut head) = heads.peek_mut() {
-            let Reverse((entry, index)) = *head;
-            visit(entry)?;
-            match runs[index].next(&file).map_err(no_room)? {
-                Some(next) => *head = Reverse((next, index)),
-                None => _ = PeekMut::pop(head),
-            }
-        }
-        Ok(())
+        // An error sorts first, so that it ends the merge at once.
+        let runs = runs.into_iter().map(|run| read(&file, run));
+        let mut merged = runs.kmerge_by(|a, b| a.as_ref().ok() < b.as_ref().ok());
+        merged.try_for_each(|entry| visit(entry.map_err(no_room)?))
     }
 
     fn spill(&mut self) -> io::Result<()> {
@@ -82,28 +69,15 @@ impl Sorter {
     }
 }
 
-struct Run {
-    unread: Range<u64>,
-    bytes: Vec<u8>,
-    at: usize,
-}
-
-impl Run {
-    #[inline]
-    fn next(&mut self, file: &File) -> io::Result<Option<Entry>> {
-        if self.at == self.bytes.len() {
-            if self.unread.is_empty() {
-                return Ok(None);
-            }
-            self.bytes.resize((self.unread.end - self.unread.start).min(READ_BYTES as u64) as usize, 0);
-            file.read_exact_at(&mut self.bytes, self.unread.start)?;
-            self.unread.start += self.bytes.len() as u64;
-            self.at = 0;
-        }
-        let (words, _) = self.bytes[self.at..].as_chunks();
-        self.at += ENTRY_BYTES;
-        Ok(Some(std::array::from_fn(|index| u64::from_ne_bytes(words[index]))))
-    }
+/// The entries in this part of the file.
+fn read(file: &File, run: Range<u64>) -> impl Iterator<Item = io::Result<Entry>> {
+    let block = move |at: u64| {
+        let mut bytes = vec![0; READ_BYTES.min((run.end - at) as usize)];
+        file.read_exact_at(&mut bytes, at)?;
+        let (entries, _) = bytes.as_chunks().0.as_chunks();
+        Ok(entries.iter().map(|words| words.map(u64::from_ne_bytes)).collect_vec())
+    };
+    run.step_by(READ_BYTES).map(block).flatten_ok()
 }
 
 fn no_room(error: io::Error) -> Error {

@@ -1,5 +1,6 @@
 //! An event in the database or a record in Kafka, cut down to digests.
 
+use strum::VariantArray;
 use xxhash_rust::xxh3::{xxh3_64, xxh3_64_with_seed};
 
 use super::sorter::Entry;
@@ -14,7 +15,7 @@ pub(super) fn digest(bytes: Option<&[u8]>) -> u64 {
     bytes.map_or(NULL, |bytes| xxh3_64(bytes).max(1))
 }
 
-#[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, VariantArray)]
 pub(super) enum Kind {
     /// An event that should be in Kafka.
     #[default]
@@ -33,17 +34,6 @@ pub(super) enum Kind {
 }
 
 impl Kind {
-    const ALL: [Self; 8] = [
-        Self::Due,
-        Self::InFlight,
-        Self::Parked,
-        Self::Dropped,
-        Self::Unsent,
-        Self::Original,
-        Self::Replayed,
-        Self::Earlier,
-    ];
-
     pub(super) fn is_event(self) -> bool {
         matches!(self, Self::Due | Self::InFlight | Self::Parked | Self::Dropped)
     }
@@ -105,7 +95,7 @@ impl From<Summary> for Entry {
 impl From<Entry> for Summary {
     #[inline]
     fn from([id, value, key, topic_and_kind, order, place]: Entry) -> Self {
-        let (topic, kind) = ((topic_and_kind >> 32) as u32, Kind::ALL[topic_and_kind as u8 as usize]);
+        let (topic, kind) = ((topic_and_kind >> 32) as u32, Kind::VARIANTS[topic_and_kind as u8 as usize]);
         Self { id, value, key, topic, kind, order, partition: (place >> 32) as i32, overdue: place & 1 == 1 }
     }
 }

@@ -26,5 +26,5 @@ fn line(finding: &Finding) -> String {
         Verdict::Advice => "advice",
         Verdict::Fault => "FAULT",
     };
-    format!("{verdict:7} {:12} {}\n", finding.subject, printable(finding.message.as_bytes()))
+    format!("{verdict:7} {:12} {}\n", finding.subject, printable(&finding.message))
 }

@@ -1,5 +1,3 @@
-use std::process::ExitCode;
-
 use comfy_table::{Table, presets};
 use jiff::Timestamp;
 use outboxd_checkpoint::Checkpoint;
@@ -36,10 +34,7 @@ struct Line {
     is_mid_transaction: bool,
 }
 
-pub(super) async fn execute(
-    file: &ConfigFile,
-    Args { limit, all, output }: Args,
-) -> anyhow::Result<ExitCode> {
+pub(super) async fn execute(file: &ConfigFile, Args { limit, all, output }: Args) -> anyhow::Result<()> {
     let deployment = file.connect().await?;
     let state = deployment.store().ready_state().await?;
     let window = window::status(&deployment, &state).await?;
@@ -57,8 +52,7 @@ pub(super) async fn execute(
     let limit = limit.unwrap_or(if all || output.json { usize::MAX } else { SHOWN });
     let lines: Vec<_> = checkpoints.iter().take(limit).map(line).collect();
     if output.json {
-        terminal::print_json(&lines)?;
-        return Ok(ExitCode::SUCCESS);
+        return terminal::print_json(&lines);
     }
 
     let mut table = Table::new();
@@ -84,6 +78,5 @@ pub(super) async fn execute(
             )
         }
         Window::Closed(why) => format!("\nOnly `outboxd replay --from-table` works now: {why}."),
-    })?;
-    Ok(ExitCode::SUCCESS)
+    })
 }

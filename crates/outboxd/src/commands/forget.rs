@@ -1,5 +1,3 @@
-use std::process::ExitCode;
-
 use outboxd_base::Error;
 use outboxd_relay::setup::tables;
 use outboxd_router::printable;
@@ -24,7 +22,7 @@ pub(super) struct Args {
     output: Output,
 }
 
-pub(super) async fn execute(file: &ConfigFile, args: Args) -> anyhow::Result<ExitCode> {
+pub(super) async fn execute(file: &ConfigFile, args: Args) -> anyhow::Result<()> {
     let deployment = file.connect().await?;
     let state = deployment.store().upgraded_state().await?;
     let (name, text) = if let Some(topic) = args.topic {
@@ -51,6 +49,5 @@ pub(super) async fn execute(file: &ConfigFile, args: Args) -> anyhow::Result<Exi
             format!("Relays may now run without {shown}. One that still has it goes on sending its events."),
         )
     };
-    args.output.print(&serde_json::json!({ "forgot": name }), text)?;
-    Ok(ExitCode::SUCCESS)
+    args.output.print(&serde_json::json!({ "forgot": name }), text)
 }

@@ -2,7 +2,6 @@ use std::fs::{self, OpenOptions};
 use std::io::{self, IsTerminal, Write};
 use std::os::unix::fs::OpenOptionsExt;
 use std::path::{Path, PathBuf};
-use std::process::ExitCode;
 use std::sync::Arc;
 
 use anyhow::Context;
@@ -107,11 +106,10 @@ impl Args {
     }
 }
 
-pub(super) async fn execute(file: &ConfigFile, args: Args) -> anyhow::Result<ExitCode> {
+pub(super) async fn execute(file: &ConfigFile, args: Args) -> anyhow::Result<()> {
     let path = file.path.as_path();
     if args.print_sql && path.exists() && args.from_debezium.is_none() && args.answers().is_empty() {
-        terminal::print(setup::script(&file.connect().await?, None).await?)?;
-        return Ok(ExitCode::SUCCESS);
+        return terminal::print(setup::script(&file.connect().await?, None).await?);
     }
     if path.exists() && !args.force && !args.print_sql {
         if !io::stdin().is_terminal() {
@@ -128,8 +126,9 @@ pub(super) async fn execute(file: &ConfigFile, args: Args) -> anyhow::Result<Exi
         // The password file is not written.
         config.postgres.database = plan.sql.server().clone();
         let deployment = Deployment::connect(Arc::new(config)).await?;
-        terminal::print(setup::script(&deployment, plan.needs_table.then_some(STANDARD_TABLE)).await?)?;
-        return Ok(ExitCode::SUCCESS);
+        return terminal::print(
+            setup::script(&deployment, plan.needs_table.then_some(STANDARD_TABLE)).await?,
+        );
     }
     keep_ids_apart(&mut plan).await?;
     write(&plan, path).await?;
@@ -140,8 +139,7 @@ pub(super) async fn execute(file: &ConfigFile, args: Args) -> anyhow::Result<Exi
         "notes": plan.notes,
         "unset_variables": plan.unset,
     });
-    args.output.print(&json, report(&plan, file))?;
-    Ok(ExitCode::SUCCESS)
+    args.output.print(&json, report(&plan, file))
 }
 
 fn usage(message: impl ToString) -> anyhow::Error {

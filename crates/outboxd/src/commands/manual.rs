@@ -1,7 +1,6 @@
 //! `outboxd manual`: man pages and shell completions, for packaging.
 
 use std::path::{Path, PathBuf};
-use std::process::ExitCode;
 use std::{fs, io};
 
 use anyhow::Context;
@@ -23,9 +22,8 @@ pub(crate) struct Args {
     share: PathBuf,
 }
 
-pub(crate) fn execute(Args { share }: Args) -> anyhow::Result<ExitCode> {
-    write(&share).with_context(|| format!("cannot write under {share:?}"))?;
-    Ok(ExitCode::SUCCESS)
+pub(crate) fn execute(Args { share }: Args) -> anyhow::Result<()> {
+    write(&share).with_context(|| format!("cannot write under {share:?}"))
 }
 
 fn write(share: &Path) -> io::Result<()> {

@@ -79,20 +79,22 @@ impl Cli {
     pub(crate) async fn execute(self) -> anyhow::Result<ExitCode> {
         let file = &self.file;
         match self.command {
-            Command::Init(args) => init::execute(file, *args).await,
-            Command::Check(args) => check::execute(file, args).await,
-            Command::Run => run::execute(file).await,
-            Command::Tail(args) => tail::execute(file, args).await,
-            Command::Parked(args) => parked::execute(file, args).await,
-            Command::Recover(args) => recover::execute(file, args).await,
-            Command::Checkpoints(args) => checkpoints::execute(file, args).await,
-            Command::Replay(args) => replay::execute(file, *args).await,
-            Command::Verify(args) => verify::execute(file, args).await,
-            Command::Status(args) => status::execute(file, args).await,
-            Command::Teardown(args) => teardown::execute(file, args).await,
-            Command::Publication(command) => publication::execute(file, command).await,
-            Command::Forget(args) => forget::execute(file, args).await,
-            Command::Manual(args) => manual::execute(args),
+            // These report on stdout what they find wrong, and say so in their exit code.
+            Command::Check(args) => return check::execute(file, args).await,
+            Command::Parked(args) => return parked::execute(file, args).await,
+            Command::Recover(args) => return recover::execute(file, args).await,
+            Command::Verify(args) => return verify::execute(file, args).await,
+            Command::Teardown(args) => return teardown::execute(file, args).await,
+            Command::Init(args) => init::execute(file, *args).await?,
+            Command::Run => run::execute(file).await?,
+            Command::Tail(args) => tail::execute(file, args).await?,
+            Command::Checkpoints(args) => checkpoints::execute(file, args).await?,
+            Command::Replay(args) => replay::execute(file, *args).await?,
+            Command::Status(args) => status::execute(file, args).await?,
+            Command::Publication(command) => publication::execute(file, command).await?,
+            Command::Forget(args) => forget::execute(file, args).await?,
+            Command::Manual(args) => manual::execute(args)?,
         }
+        Ok(ExitCode::SUCCESS)
     }
 }

@@ -73,7 +73,7 @@ pub(super) struct Output {
 
 impl Output {
     /// Prints one of two forms of a result.
-    pub(super) fn print(self, json: &impl Serialize, text: impl Display) -> io::Result<()> {
+    pub(super) fn print(self, json: &impl Serialize, text: impl Display) -> anyhow::Result<()> {
         if self.json { terminal::print_json(json) } else { terminal::print(text) }
     }
 }

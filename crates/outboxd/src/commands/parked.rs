@@ -4,7 +4,7 @@ use std::process::ExitCode;
 use std::time::{Duration, Instant};
 
 use anyhow::bail;
-use outboxd_base::Error;
+use outboxd_base::{Error, poll_while_moving};
 use outboxd_checkpoint::admin::{Action, Outcome, Selection};
 use outboxd_relay::Deployment;
 use outboxd_router::printable;
@@ -17,7 +17,6 @@ use crate::terminal;
 const PATIENCE: Duration = Duration::from_secs(20);
 /// How long to wait for a relay that is starting or reconnecting.
 const RECONNECTING: Duration = Duration::from_secs(2);
-const POLL: Duration = Duration::from_millis(100);
 
 #[derive(clap::Args)]
 pub(super) struct Args {
@@ -146,25 +145,24 @@ async fn request(
 ) -> anyhow::Result<Outcome> {
     let user = whoami::username().unwrap_or_else(|_| "unknown".to_owned());
     let receipt = selection.request(deployment.store(), action, &user).await?;
-    let counter = terminal::Counter::new();
-    let (mut waiting, mut progress) = (receipt.events, Instant::now());
-    loop {
+    let (counter, mut outcome, mut rest) = (terminal::Counter::new(), Outcome::default(), Duration::ZERO);
+    let look = async || {
+        // With many events parked, each look costs the database.
+        tokio::time::sleep(rest).await;
         let asked = Instant::now();
-        let outcome = receipt.outcome(deployment.store(), selection).await?;
+        outcome = receipt.outcome(deployment.store(), selection).await?;
+        rest = 4 * asked.elapsed();
         counter.show("events wait for the relay", outcome.waiting as u64);
-        if outcome.waiting < waiting {
-            (waiting, progress) = (outcome.waiting, Instant::now());
-        }
         let is_running = slot::holder(&deployment.sql, slot).await?.is_some();
-        if outcome.waiting == 0 || progress.elapsed() > if is_running { PATIENCE } else { RECONNECTING } {
-            return Ok(outcome);
-        }
-        tokio::time::sleep(POLL.max(4 * asked.elapsed())).await;
-    }
+        Ok((outcome.waiting > 0)
+            .then_some((outcome.waiting, if is_running { PATIENCE } else { RECONNECTING })))
+    };
+    poll_while_moving(look).await?;
+    Ok(outcome)
 }
 
 fn report(outcome: &Outcome, output: Output) -> anyhow::Result<ExitCode> {
-    let reason = printable(outcome.reason.as_deref().unwrap_or_default().as_bytes());
+    let reason = printable(&outcome.reason.as_deref().unwrap_or_default());
     let fates = [
         (outcome.sent, "sent.".to_owned()),
         (outcome.dropped, "dropped; `outboxd parked list --dropped` keeps the record.".to_owned()),

@@ -1,5 +1,3 @@
-use std::process::ExitCode;
-
 use super::{ConfigFile, Consent, Output};
 
 #[derive(clap::Subcommand)]
@@ -16,7 +14,7 @@ pub(super) enum Command {
 pub(super) async fn execute(
     file: &ConfigFile,
     Command::Narrow { consent, output }: Command,
-) -> anyhow::Result<ExitCode> {
+) -> anyhow::Result<()> {
     let deployment = file.connect().await?;
     let old = deployment.store().ready_state().await?.publication;
     consent.confirm(&format!(
@@ -28,6 +26,5 @@ pub(super) async fn execute(
         "The relay moves to publication {} once it has passed {}. Keep {old} until `outboxd status` shows the new one.",
         next.name, next.at
     );
-    output.print(&serde_json::json!({ "from": old, "to": next.name, "at": next.at }), text)?;
-    Ok(ExitCode::SUCCESS)
+    output.print(&serde_json::json!({ "from": old, "to": next.name, "at": next.at }), text)
 }

@@ -38,7 +38,7 @@ pub(super) async fn execute(file: &ConfigFile, args: Args) -> anyhow::Result<Exi
         recovery.ensure_ids_are_unique().await?;
     }
     let reason = recovery.gap.reason.clone();
-    let what_happened = format!("What happened: {}.", printable(reason.as_bytes()));
+    let what_happened = format!("What happened: {}.", printable(&reason));
     // Where nobody is asked, the log is not read twice only to count it.
     let is_asked = args.dry_run || !args.consent.yes;
     let estimate = if is_asked { recovery.estimate().await? } else { recovery.estimate_tables().await? };
@@ -85,7 +85,7 @@ fn forecast(Estimate { rows, log_serves_alone, likely_repeats, narrow_with }: &E
         (_, Some(0)) => String::new(),
         (Some(condition), _) => format!(
             "\nIf you know that every unsent row meets this condition, pass it to --where to leave the others out:\n  {}",
-            printable(condition.as_bytes())
+            printable(&condition)
         ),
         (None, _) => "\nTo leave out those that you know were sent, pass --where a condition for the others."
             .to_owned(),
@@ -128,7 +128,7 @@ fn describe(report: &Report, likely_repeats: Option<u64>) -> String {
     lines.extend(
         (*left_out > 0).then(|| format!("Left out: {left_out} rows that are parked or were dropped.")),
     );
-    lines.extend(report.unknown.iter().map(|it| format!("Cannot be known: {}", printable(it.as_bytes()))));
+    lines.extend(report.unknown.iter().map(|it| format!("Cannot be known: {}", printable(&it))));
     lines.join("\n")
 }
 

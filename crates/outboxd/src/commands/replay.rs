@@ -1,5 +1,4 @@
 use std::num::NonZeroU32;
-use std::process::ExitCode;
 
 use outboxd_checkpoint::Hold;
 use outboxd_ops::past::hold;
@@ -63,7 +62,7 @@ pub(super) struct Args {
     output: Output,
 }
 
-pub(super) async fn execute(file: &ConfigFile, args: Args) -> anyhow::Result<ExitCode> {
+pub(super) async fn execute(file: &ConfigFile, args: Args) -> anyhow::Result<()> {
     let deployment = file.connect().await?;
     if args.release {
         return release(&deployment, &args).await;
@@ -72,15 +71,13 @@ pub(super) async fn execute(file: &ConfigFile, args: Args) -> anyhow::Result<Exi
     let mut replay = Replay::plan(deployment, request).await?;
     if args.dry_run {
         replay.count().await?;
-        print_summary(&replay.summary, &args, None)?;
-        return Ok(ExitCode::SUCCESS);
+        return print_summary(&replay.summary, &args, None);
     }
     args.consent.confirm(&question(&args))?;
     if args.prepare {
         let resume = replay.prepare().await?;
         let text = format!("The relay holds back the topics' new events until you run:\n  {resume}");
-        args.output.print(&json!({ "holding": true, "resume": resume }), text)?;
-        return Ok(ExitCode::SUCCESS);
+        return args.output.print(&json!({ "holding": true, "resume": resume }), text);
     }
 
     let counter = terminal::Counter::new();
@@ -88,7 +85,7 @@ pub(super) async fn execute(file: &ConfigFile, args: Args) -> anyhow::Result<Exi
     drop(counter);
     print_summary(&replay.summary, &args, unfinished.as_ref())?;
     match unfinished {
-        None => Ok(ExitCode::SUCCESS),
+        None => Ok(()),
         Some(Unfinished { error: Some(error), .. }) => Err(error.into()),
         Some(Unfinished { error: None, .. }) => anyhow::bail!("the replay was interrupted"),
     }
@@ -122,7 +119,7 @@ fn question(args: &Args) -> String {
     let topics = match (&args.to_topic, &args.topic[..]) {
         (Some(topic), _) => topic.clone(),
         (None, []) => "all their topics".to_owned(),
-        (None, topics) => printable(topics.join(", ").as_bytes()),
+        (None, topics) => printable(&topics.join(", ")),
     };
     if args.prepare {
         return format!("Have the relay hold back new events for {topics}, until the rewind has run?");
@@ -136,7 +133,7 @@ fn print_summary(summary: &Summary, args: &Args, unfinished: Option<&Unfinished>
     if args.output.json {
         let topics: Vec<_> =
             topics.iter().map(|(topic, events)| json!({ "topic": topic, "events": events })).collect();
-        return Ok(terminal::print_json(&json!({
+        return terminal::print_json(&json!({
             "dry_run": args.dry_run,
             "complete": unfinished.is_none(),
             "events": summary.events(),
@@ -144,7 +141,7 @@ fn print_summary(summary: &Summary, args: &Args, unfinished: Option<&Unfinished>
             "skipped": { "parked": parked, "dropped": dropped, "unsendable": unsendable },
             "resume": unfinished.map(|it| &it.resume),
             "holding": unfinished.is_some_and(|it| it.holding),
-        }))?);
+        }));
     }
     let verb = if args.dry_run { "Would replay" } else { "Replayed" };
     let mut lines = vec![format!("{verb} {} events.", summary.events())];
@@ -157,16 +154,16 @@ fn print_summary(summary: &Summary, args: &Args, unfinished: Option<&Unfinished>
         let hold = "Until then the relay holds back the topics' new events. `outboxd replay --release` gives that up.";
         lines.extend(holding.then(|| hold.to_owned()));
     }
-    Ok(terminal::print(lines.join("\n"))?)
+    terminal::print(lines.join("\n"))
 }
 
-async fn release(deployment: &Deployment, args: &Args) -> anyhow::Result<ExitCode> {
+async fn release(deployment: &Deployment, args: &Args) -> anyhow::Result<()> {
     deployment.store().ready_state().await?;
     let holds = hold::standing(deployment).await?;
     let describe = |hold: &Hold| {
         let topics =
             hold.topics.as_ref().map_or_else(|| "every topic".to_owned(), |topics| topics.join(", "));
-        printable(format!("{topics}: held for {}", hold.reason).as_bytes())
+        printable(&format!("{topics}: held for {}", hold.reason))
     };
     let list = holds.iter().map(describe).collect::<Vec<_>>().join("\n");
     if !holds.is_empty() {
@@ -178,8 +175,7 @@ async fn release(deployment: &Deployment, args: &Args) -> anyhow::Result<ExitCod
     let text = if holds.is_empty() { "No topic is held.".to_owned() } else { format!("Released:\n{list}") };
     let json: Vec<_> =
         holds.iter().map(|hold| json!({ "topics": hold.topics, "reason": hold.reason })).collect();
-    args.output.print(&json, text)?;
-    Ok(ExitCode::SUCCESS)
+    args.output.print(&json, text)
 }
 
 #[cfg(test)]

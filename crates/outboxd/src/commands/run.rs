@@ -1,4 +1,3 @@
-use std::process::ExitCode;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -15,7 +14,7 @@ use crate::{http, terminal};
 
 const ROLE_POLL: Duration = Duration::from_millis(250);
 
-pub(super) async fn execute(file: &ConfigFile) -> anyhow::Result<ExitCode> {
+pub(super) async fn execute(file: &ConfigFile) -> anyhow::Result<()> {
     let config = file.load()?;
     let mut engine = outboxd_relay::engine(config.clone(), after_failover, terminal::stop_signal()?)?;
     if let Some(section) = &config.http {
@@ -32,7 +31,7 @@ pub(super) async fn execute(file: &ConfigFile) -> anyhow::Result<ExitCode> {
     }
     outcome?;
     tracing::info!("stopped");
-    Ok(ExitCode::SUCCESS)
+    Ok(())
 }
 
 /// Operators send SIGHUP to have a daemon reload its configuration or reopen its logs, never to stop it.

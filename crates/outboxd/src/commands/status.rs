@@ -1,5 +1,4 @@
 use std::io::{IsTerminal, stdout};
-use std::process::ExitCode;
 use std::time::Duration;
 
 use bytesize::ByteSize;
@@ -9,7 +8,7 @@ use outboxd_relay::Deployment;
 use outboxd_relay::window::{Closed, Reach, Window};
 use outboxd_router::printable;
 
-use super::ConfigFile;
+use super::{ConfigFile, Output};
 use crate::terminal;
 
 const WATCH_INTERVAL: Duration = Duration::from_secs(2);
@@ -25,13 +24,12 @@ pub(super) struct Args {
     json: bool,
 }
 
-pub(super) async fn execute(file: &ConfigFile, args: Args) -> anyhow::Result<ExitCode> {
+pub(super) async fn execute(file: &ConfigFile, args: Args) -> anyhow::Result<()> {
     let config = file.load()?;
     let read = async || Status::read(&Deployment::connect(config.clone()).await?).await;
     if !args.watch {
         let status = read().await?;
-        if args.json { terminal::print_json(&status) } else { terminal::print(render(&status)) }?;
-        return Ok(ExitCode::SUCCESS);
+        return Output { json: args.json }.print(&status, render(&status));
     }
     let watch = async {
         let separator = if stdout().is_terminal() { CLEAR_SCREEN } else { "\n" };
@@ -45,7 +43,7 @@ pub(super) async fn execute(file: &ConfigFile, args: Args) -> anyhow::Result<Exi
             tokio::time::sleep(WATCH_INTERVAL).await;
         }
     };
-    terminal::stop_signal()?.run_until_cancelled(watch).await.unwrap_or(Ok(ExitCode::SUCCESS))
+    terminal::stop_signal()?.run_until_cancelled(watch).await.unwrap_or(Ok(()))
 }
 
 fn render(status: &Status) -> String {
@@ -62,7 +60,7 @@ fn render(status: &Status) -> String {
     lines.push(String::new());
     lines.extend(status.problems.iter().map(|problem| format!("! {problem}")));
     lines.extend(status.problems.is_empty().then(|| "Nothing is wrong.".to_owned()));
-    lines.iter().map(|line| printable(line.as_bytes())).collect::<Vec<_>>().join("\n")
+    lines.iter().map(|line| printable(&line)).collect::<Vec<_>>().join("\n")
 }
 
 fn figures(details: &Details, now: Timestamp) -> Vec<(&'static str, String)> {

@@ -1,6 +1,5 @@
 use std::num::NonZeroU64;
 use std::ops::ControlFlow;
-use std::process::ExitCode;
 
 use outboxd_engine::{Event, Scratch};
 
@@ -18,7 +17,7 @@ pub(super) struct Args {
     json: bool,
 }
 
-pub(super) async fn execute(file: &ConfigFile, Args { limit, json }: Args) -> anyhow::Result<ExitCode> {
+pub(super) async fn execute(file: &ConfigFile, Args { limit, json }: Args) -> anyhow::Result<()> {
     let deployment = file.connect().await?;
     let (mut scratch, mut shown, mut written) = (Scratch::default(), 0, Ok(()));
     let show = |event: &Event<'_>| {
@@ -35,6 +34,5 @@ pub(super) async fn execute(file: &ConfigFile, Args { limit, json }: Args) -> an
         }
     };
     outboxd_ops::tail(&deployment, &terminal::stop_signal()?, show).await?;
-    written?;
-    Ok(ExitCode::SUCCESS)
+    written
 }

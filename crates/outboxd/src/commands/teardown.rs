@@ -51,7 +51,7 @@ async fn ensure_nothing_is_lost(teardown: &mut Teardown, force: bool) -> anyhow:
         objections.is_empty(),
         "nothing was removed: {}. Run the relay until `outboxd status` shows nothing left, or pass --force, \
          after which only the rows in the table remain",
-        printable(objections.join("; ").as_bytes())
+        printable(&objections.join("; "))
     );
     Ok(())
 }
@@ -69,11 +69,5 @@ fn render(plan: &Plan, remove: &str, keep: &str) -> String {
             plan.left_in_tables
         )
     });
-    removed
-        .chain(kept)
-        .chain(rows)
-        .chain(failed)
-        .map(|line| printable(line.as_bytes()))
-        .collect::<Vec<_>>()
-        .join("\n")
+    removed.chain(kept).chain(rows).chain(failed).map(|line| printable(&line)).collect::<Vec<_>>().join("\n")
 }

@@ -76,7 +76,7 @@ fn respond(method: &Method, path: &str, monitor: &Monitor) -> Response<String> {
         "/readyz" => match monitor.readiness() {
             Ok(Role::Standby) => (StatusCode::OK, TEXT, "standby\n".into()),
             Ok(_) => (StatusCode::OK, TEXT, "leader\n".into()),
-            Err(reason) => (StatusCode::SERVICE_UNAVAILABLE, TEXT, printable(reason.as_bytes()) + "\n"),
+            Err(reason) => (StatusCode::SERVICE_UNAVAILABLE, TEXT, printable(&reason) + "\n"),
         },
         _ => (StatusCode::NOT_FOUND, TEXT, "try /, /metrics, /healthz or /readyz\n".into()),
     };

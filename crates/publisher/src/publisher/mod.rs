@@ -196,16 +196,12 @@ impl<T: Transport> Publisher<T> {
 
         let window = topic.window();
         let lane = &mut topic.partitions[partition as usize].lane;
-        if !lane.try_send(size, window, self.now) {
+        if !lane.try_send(size, window, T::Runtime::now) {
             lane.enqueue((QueuedRecord::new(record), slot), size);
             return Ok(());
         }
         let Record { key, value, timestamp, .. } = *record;
-        produce::<T>(
-            topic,
-            Outgoing { partition, key, value, headers: record.headers.iter().copied(), timestamp },
-            slot,
-        )
+        produce::<T>(topic, Outgoing { partition, key, value, headers: &record.headers, timestamp }, slot)
     }
 
     /// Sends what is queued without waiting for fuller batches. Call it whenever no more is coming soon.
@@ -325,9 +321,9 @@ impl<T: Transport> Publisher<T> {
         let window = topic.window();
         while send_more
             && let Some((record, slot)) =
-                topic.partitions[partition as usize].lane.poll_send(window, self.now)
+                topic.partitions[partition as usize].lane.poll_send(window, || self.now)
         {
-            produce::<T>(topic, record.outgoing(partition), slot)?;
+            record.send(partition, |record| produce::<T>(topic, record, slot))?;
             if window < usize::MAX {
                 self.metadata.transport.flush();
             }
@@ -365,11 +361,7 @@ impl<T: Transport> Drop for Publisher<T> {
 }
 
 #[inline]
-fn produce<'a, T: Transport>(
-    topic: &Topic<T::Topic>,
-    record: Outgoing<'a, impl ExactSizeIterator<Item = (&'a str, Option<&'a [u8]>)>>,
-    slot: usize,
-) -> Result<(), Error> {
+fn produce<T: Transport>(topic: &Topic<T::Topic>, record: Outgoing<'_>, slot: usize) -> Result<(), Error> {
     let handle = topic.handle.as_ref().ok_or_else(|| "the topic does not exist".to_owned());
     handle
         .and_then(|handle| T::produce(handle, record, slot))

@@ -10,10 +10,12 @@ pub(crate) mod start;
 pub(crate) mod stranded;
 
 use outboxd_base::Result;
+use outboxd_checkpoint::Lease;
 use outboxd_config::{self as config, AfterPublish};
 use outboxd_connect::quote_ident;
 use outboxd_decoder::System;
 use outboxd_engine::State;
+use outboxd_engine::alarms::Alarms;
 use outboxd_source::Outbox;
 use outboxd_source::catalog::Table;
 use outboxd_source::guard::Fingerprint;
@@ -31,8 +33,17 @@ fn page(number: i64) -> String {
     format!("({number},0)")
 }
 
-/// The settled rows of one table.
+/// What the leader lends to its chores.
+pub(crate) struct Context {
+    pub(crate) deployment: Deployment,
+    pub(crate) lease: Lease,
+    pub(crate) system: System,
+    pub(crate) alarms: Alarms,
+}
+
+/// The settled rows of one table, with a connection on which to read them.
 struct Settled {
+    deployment: Deployment,
     outbox: Outbox,
     table: Table,
     state: State,
@@ -45,10 +56,12 @@ struct Settled {
 
 impl Settled {
     /// `None` if no row is known to be settled yet.
-    async fn find(deployment: &Deployment, system: &System, config: &config::Outbox) -> Result<Option<Self>> {
+    async fn find(context: &Context, config: &config::Outbox) -> Result<Option<Self>> {
+        let deployment = context.deployment.duplicate().await?;
         let sql = &deployment.sql;
+        sql.batch_execute(IN_BACKGROUND).await?;
         let state = deployment.store().ready_state().await?;
-        let unsent = window::committed_after(deployment, system, LogPoint::stored(&state)).await?;
+        let unsent = window::committed_after(&deployment, &context.system, LogPoint::stored(&state)).await?;
         if unsent == window::ALL_ROWS || state.gap.is_some() || state.backfill_left() > 0 {
             return Ok(None);
         }
@@ -69,6 +82,7 @@ impl Settled {
             partitions: leaves.len().max(1),
             committed: format!("tableoid = ANY ('{{{listed}}}') AND {scope} AND NOT {unsent}"),
             not_parked: deployment.store().is_not_parked(&table.name, &row_key(&table)),
+            deployment,
             outbox,
             table,
             state,

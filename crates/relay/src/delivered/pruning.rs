@@ -9,17 +9,14 @@ use std::time::{Duration, Instant};
 
 use futures_util::future::join_all;
 use outboxd_base::{Error, Result};
-use outboxd_checkpoint::Lease;
 use outboxd_config::{self as config, Prune};
-use outboxd_decoder::System;
 use outboxd_source::checks::clock;
 use outboxd_source::pruning::{BATCH_ROWS, delete, is_old};
 use tokio::time::sleep;
 use tokio_postgres::types::Type;
 
 use super::start::Start;
-use super::{IN_BACKGROUND, ON_PAGES, Settled, marking_clears_pending, page};
-use crate::Deployment;
+use super::{Context, ON_PAGES, Settled, marking_clears_pending, page};
 
 /// Pages read by one statement.
 const BATCH_PAGES: usize = 128;
@@ -29,23 +26,16 @@ const LONGEST_PAUSE: Duration = Duration::from_secs(3600);
 const RETRY: Duration = Duration::from_secs(30);
 
 /// Prunes each outbox that asks for it, until dropped.
-pub(crate) async fn run(deployment: &Deployment, lease: &Lease, system: &System) {
-    let pruned =
-        deployment.config.outboxes.iter().filter_map(|outbox| Some((outbox, outbox.prune.as_ref()?)));
-    join_all(pruned.map(|(outbox, prune)| keep_pruning(deployment, lease, system, outbox, prune))).await;
+pub(crate) async fn run(context: &Context) {
+    join_all(context.deployment.config.outboxes.iter().map(|outbox| keep_pruning(context, outbox))).await;
 }
 
-async fn keep_pruning(
-    deployment: &Deployment,
-    lease: &Lease,
-    system: &System,
-    outbox: &config::Outbox,
-    prune: &Prune,
-) {
+async fn keep_pruning(context: &Context, outbox: &config::Outbox) {
+    let Some(prune) = &outbox.prune else { return };
     let usual = (prune.after / 10).clamp(SHORTEST_PAUSE, LONGEST_PAUSE);
     loop {
         let started = Instant::now();
-        let finished = pass(deployment, lease, system, outbox, prune).await.unwrap_or_else(|error| {
+        let finished = pass(context, outbox, prune).await.unwrap_or_else(|error| {
             tracing::warn!(%error, "cannot prune, will retry");
             false
         });
@@ -54,18 +44,10 @@ async fn keep_pruning(
 }
 
 /// Returns `false` if nothing is known to be delivered yet.
-async fn pass(
-    deployment: &Deployment,
-    lease: &Lease,
-    system: &System,
-    config: &config::Outbox,
-    prune: &Prune,
-) -> Result<bool> {
-    let deployment = deployment.duplicate().await?;
-    let sql = &deployment.sql;
-    sql.batch_execute(IN_BACKGROUND).await?;
-    let Some(settled) = Settled::find(&deployment, system, config).await? else { return Ok(false) };
-    let Some(unsent) = may_be_unsent(&deployment, &settled, prune).await? else { return Ok(false) };
+async fn pass(context: &Context, config: &config::Outbox, prune: &Prune) -> Result<bool> {
+    let Some(settled) = Settled::find(context, config).await? else { return Ok(false) };
+    let Some(unsent) = may_be_unsent(&settled, prune).await? else { return Ok(false) };
+    let (sql, lease) = (&settled.deployment.sql, &context.lease);
     let (table, condition) = (&settled.table, format!("{} AND ({unsent}) IS NOT TRUE", is_old(prune)));
     let statement =
         delete(table, &format!("{ON_PAGES} AND {}", lease.condition()), &settled.meeting(&condition));
@@ -99,8 +81,8 @@ async fn pass(
 }
 
 /// SQL for the settled rows that must stay. `None` if that could be any of them.
-async fn may_be_unsent(deployment: &Deployment, settled: &Settled, prune: &Prune) -> Result<Option<String>> {
-    let Settled { outbox, table, .. } = settled;
+async fn may_be_unsent(settled: &Settled, prune: &Prune) -> Result<Option<String>> {
+    let Settled { deployment, outbox, table, .. } = settled;
     // A row that is not due yet would pass for one that is not pending. The alarm for stranded rows says so.
     if clock::find(&deployment.sql, outbox).await?.is_some() {
         return Ok(None);

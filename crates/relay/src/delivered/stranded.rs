@@ -8,18 +8,15 @@ use std::time::{Duration, Instant};
 use futures_util::future::join_all;
 use outboxd_base::Result;
 use outboxd_config::{self as config, AfterPublish};
-use outboxd_decoder::System;
-use outboxd_engine::alarms::{Alarms, Cause};
+use outboxd_engine::alarms::Cause;
 use outboxd_router::printable;
 use outboxd_source::Outbox;
 use outboxd_source::checks::clock;
 use tokio::time::sleep;
-use tokio_postgres::Client;
 use tokio_postgres::types::Type;
 
 use super::start::Start;
-use super::{IN_BACKGROUND, ON_PAGES, Settled, marking_clears_pending, page, row_key};
-use crate::Deployment;
+use super::{Context, ON_PAGES, Settled, marking_clears_pending, page, row_key};
 use crate::window::{self, LogPoint};
 
 /// The pause between looks doubles from the first to the usual one.
@@ -33,7 +30,7 @@ const FIRST_PAGES: i64 = 128;
 
 const HOW_TO_SEND: &str = "To send the rows that Kafka lacks, run `outboxd verify --from-table --repair` with a condition for them in --where";
 
-enum Finding {
+enum Inspection {
     Nothing,
     /// Nothing, and that cannot change while this configuration runs.
     NothingEver,
@@ -42,27 +39,27 @@ enum Finding {
 }
 
 /// Watches each outbox that has a `pending`, until dropped.
-pub(crate) async fn run(deployment: &Deployment, system: &System, alarms: &Alarms) {
-    let outboxes = deployment.config.outboxes.iter();
+pub(crate) async fn run(context: &Context) {
+    let outboxes = context.deployment.config.outboxes.iter();
     let watched = outboxes.filter(|outbox| outbox.pending.is_some() && !outbox.has_nothing_pending());
-    join_all(watched.map(|outbox| watch(deployment, system, outbox, alarms))).await;
+    join_all(watched.map(|outbox| watch(context, outbox))).await;
 }
 
-async fn watch(deployment: &Deployment, system: &System, outbox: &config::Outbox, alarms: &Alarms) {
+async fn watch(context: &Context, outbox: &config::Outbox) {
     let config::Source::Table(subject) = &outbox.source else { return };
-    let (mut pause, mut was_found) = (FIRST_PAUSE, false);
+    let (alarms, mut pause, mut was_found) = (&context.alarms, FIRST_PAUSE, false);
     loop {
         let mut reading = Duration::ZERO;
-        match look(deployment, system, outbox, &mut reading).await {
+        match look(context, outbox, &mut reading).await {
             // A parked event that is sent during a look can seem stranded, but not during two.
-            Ok(Finding::Stranded(_)) if !was_found => (pause, was_found) = (FIRST_PAUSE, true),
-            Ok(Finding::Stranded(message)) => alarms.set(Cause::Stranded, subject, Some(message)),
-            Ok(Finding::Nothing) => {
+            Ok(Inspection::Stranded(_)) if !was_found => (pause, was_found) = (FIRST_PAUSE, true),
+            Ok(Inspection::Stranded(message)) => alarms.set(Cause::Stranded, subject, Some(message)),
+            Ok(Inspection::Nothing) => {
                 alarms.set(Cause::Stranded, subject, None);
                 was_found = false;
             }
-            Ok(Finding::NothingEver) => return alarms.set(Cause::Stranded, subject, None),
-            Ok(Finding::Unknown) => {}
+            Ok(Inspection::NothingEver) => return alarms.set(Cause::Stranded, subject, None),
+            Ok(Inspection::Unknown) => {}
             Err(error) => tracing::warn!(%error, "cannot look for stranded rows, will retry"),
         }
         sleep(pause.max(reading * REST)).await;
@@ -71,28 +68,18 @@ async fn watch(deployment: &Deployment, system: &System, outbox: &config::Outbox
 }
 
 /// Adds the time for which it reads the table to `reading`.
-async fn look(
-    deployment: &Deployment,
-    system: &System,
-    config: &config::Outbox,
-    reading: &mut Duration,
-) -> Result<Finding> {
-    let deployment = deployment.duplicate().await?;
-    let sql = &deployment.sql;
-    sql.batch_execute(IN_BACKGROUND).await?;
-    let Some(settled) = Settled::find(&deployment, system, config).await? else {
-        return Ok(Finding::Unknown);
-    };
-    let Settled { outbox, table, state, .. } = &settled;
-    if let Some(culprit) = clock::find(sql, outbox).await? {
+async fn look(context: &Context, config: &config::Outbox, reading: &mut Duration) -> Result<Inspection> {
+    let Some(settled) = Settled::find(context, config).await? else { return Ok(Inspection::Unknown) };
+    let Settled { deployment, outbox, table, state, .. } = &settled;
+    if let Some(culprit) = clock::find(&deployment.sql, outbox).await? {
         let fault = clock::explain(outbox, &culprit);
-        return Ok(Finding::Stranded(format!("{fault}. Until then nothing is pruned. {HOW_TO_SEND}")));
+        return Ok(Inspection::Stranded(format!("{fault}. Until then nothing is pruned. {HOW_TO_SEND}")));
     }
 
     let (store, is_marked) = (deployment.store(), marking_clears_pending(outbox));
     let (suspect, sent) = if is_marked {
         if store.count_marks(Some(&table.name)).await? > 0 {
-            return Ok(Finding::Unknown);
+            return Ok(Inspection::Unknown);
         }
         (store.is_not_dropped(&table.name, &row_key(table)), 0)
     } else {
@@ -100,16 +87,16 @@ async fn look(
         let is_unchanged = Start::load(state, table)?.is_some_and(|it| it.had_same_pending(outbox));
         let first = deployment.store().history().await?.pop();
         let Some(first) = first.filter(|_| !is_unchanged && !state.slot_adopted) else {
-            return Ok(Finding::NothingEver);
+            return Ok(Inspection::NothingEver);
         };
         let point = LogPoint { system_id: &first.system_id, timeline: first.timeline, lsn: first.sample.lsn };
-        let later = window::committed_after(&deployment, system, point).await?;
+        let later = window::committed_after(deployment, &context.system, point).await?;
         (format!("NOT {later}"), state.backfill_total as i64)
     };
-    Ok(match has_more_than(sql, &settled, &suspect, sent, reading).await? {
-        true => Finding::Stranded(describe(outbox, is_marked)),
-        false if is_marked => Finding::Nothing,
-        false => Finding::NothingEver,
+    Ok(match has_more_than(&settled, &suspect, sent, reading).await? {
+        true => Inspection::Stranded(describe(outbox, is_marked)),
+        false if is_marked => Inspection::Nothing,
+        false => Inspection::NothingEver,
     })
 }
 
@@ -118,7 +105,6 @@ async fn look(
 /// Each statement takes twice the pages of the last while that was quick. So where an index serves
 /// `pending`, a few statements cover a table of any size.
 async fn has_more_than(
-    sql: &Client,
     settled: &Settled,
     condition: &str,
     mut limit: i64,
@@ -135,7 +121,7 @@ async fn has_more_than(
         let (to, started) = (settled.pages.min(from + step), Instant::now());
         let parameters =
             [(&page(from) as _, Type::TEXT), (&page(to) as _, Type::TEXT), (&(limit + 1) as _, Type::INT8)];
-        limit -= sql.query_typed_one(&query, &parameters).await?.try_get::<_, i64>(0)?;
+        limit -= settled.deployment.sql.query_typed_one(&query, &parameters).await?.try_get::<_, i64>(0)?;
         let took = started.elapsed();
         *reading += took;
         (from, step) = (to, if took < STATEMENT_TIME { step * 2 } else { (step / 2).max(1) });

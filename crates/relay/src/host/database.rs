@@ -122,13 +122,9 @@ impl Database<Servers> for Candidate {
         });
         log.lead(&state, guard)?;
         let links = Arc::new(Connections::new(deployment, lease, &log));
-        let backfill = Backfill::new(
-            sql.server(),
-            &state.name,
-            outboxes.clone(),
-            state.progress.backfill..state.backfill_total,
-        );
-        let store = Leader::new(self.0, guards, outboxes, &state)?;
+        let rows = state.progress.backfill..state.backfill_total;
+        let backfill = Backfill::new(sql.server(), &state.name, outboxes.clone(), rows);
+        let store = Leader::new(self.0, guards, outboxes, Fingerprint::stored(&state)?);
         Ok(Some(Term { state, slot, system, store, links, log, backfill }))
     }
 }

@@ -26,13 +26,13 @@ pub struct Connections {
 
 impl Connections {
     pub(super) fn new(deployment: &Deployment, lease: Lease, log: &Feed) -> Self {
-        let (application_name, store) = (deployment.application_name(), deployment.sql.link().clone());
+        let (store, catalog, log) = (deployment.sql.link().clone(), log.catalog(), log.feedback());
         Self {
             lease,
-            application_name,
+            application_name: deployment.application_name(),
             store,
-            catalog: log.catalog(),
-            log: log.feedback(),
+            catalog,
+            log,
             spare: Mutex::default(),
         }
     }

@@ -16,6 +16,7 @@ use outboxd_source::guard::{Breach, Fingerprint};
 use outboxd_source::{Outboxes, marking, slot};
 use tokio_util::task::AbortOnDropHandle;
 
+use crate::delivered::Context;
 use crate::{Deployment, chores, pending_marks};
 
 /// What it takes to check a fingerprint and to act on a breach.
@@ -46,7 +47,8 @@ pub struct Leader {
     guards: Guards,
     outboxes: Outboxes,
     fingerprint: Fingerprint,
-    stored_fingerprint: Fingerprint,
+    /// The fingerprint that the state holds.
+    stored: Fingerprint,
     chores: Option<AbortOnDropHandle<()>>,
 }
 
@@ -63,25 +65,17 @@ impl Leader {
         deployment: Deployment,
         guards: Guards,
         outboxes: Outboxes,
-        state: &State,
-    ) -> Result<Self> {
-        let fingerprint = Fingerprint::stored(state)?;
-        Ok(Self {
-            deployment,
-            guards,
-            outboxes,
-            stored_fingerprint: fingerprint.clone(),
-            fingerprint,
-            chores: None,
-        })
+        stored: Fingerprint,
+    ) -> Self {
+        Self { deployment, guards, outboxes, fingerprint: stored.clone(), stored, chores: None }
     }
 }
 
 impl LeaderStore for Leader {
     async fn start_chores(&mut self, state: &State, system: &System, alarms: &Alarms) -> Result<()> {
         let (deployment, lease) = (self.deployment.duplicate().await?, self.guards.lease.clone());
-        self.chores =
-            Some(chores::start(deployment, lease, &state.slot, system.clone(), alarms.clone()).await);
+        let context = Context { deployment, lease, system: system.clone(), alarms: alarms.clone() };
+        self.chores = Some(chores::start(context, &state.slot).await);
         Ok(())
     }
 
@@ -110,9 +104,9 @@ impl LeaderStore for Leader {
         let window = self.deployment.replay_slot();
         let leased = self.guards.lease.begin(&mut self.deployment.sql, is_durable).await?;
         match write {
-            Write::Checkpoint { .. } if self.fingerprint != self.stored_fingerprint => {
+            Write::Checkpoint { .. } if self.fingerprint != self.stored => {
                 leased.store_fingerprint(&self.fingerprint.json()).await?;
-                self.stored_fingerprint = self.fingerprint.clone();
+                self.stored = self.fingerprint.clone();
             }
             Write::SwitchPublication => {
                 // The window's older log cannot be read with the new publication, and the chores would reopen it.
@@ -136,10 +130,8 @@ impl LeaderStore for Leader {
     }
 
     async fn parked_page(&self, after: i64, every_row: bool) -> Result<Vec<StoredEvent>> {
-        self.deployment
-            .store()
-            .parked_page(after, every_row, self.deployment.sql.server(), &self.outboxes)
-            .await
+        let Self { deployment, outboxes, .. } = self;
+        deployment.store().parked_page(after, every_row, deployment.sql.server(), outboxes).await
     }
 
     async fn parked_places(&self, numbers: RangeInclusive<i64>) -> Result<Vec<Place>> {

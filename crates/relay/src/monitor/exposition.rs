@@ -7,13 +7,14 @@ use prometheus_client::encoding::text;
 use prometheus_client::metrics::family::Family;
 use prometheus_client::metrics::gauge::{ConstGauge, Gauge};
 use prometheus_client::registry::Registry;
+use strum::IntoEnumIterator;
 
 use super::{Monitor, Reading};
 
 impl Monitor {
     /// Figures that are not known are left out.
     pub fn encode(&self) -> String {
-        let (metrics, role, seen) = (&self.metrics, self.metrics.role(), self.seen().clone());
+        let (metrics, role, seen) = (&self.metrics, self.metrics.role(), self.seen.lock().clone());
         // The database's clock may be ahead of ours.
         let oldest_unsent =
             metrics.oldest_unsent().map_or(0, |at| Tokio::unix_micros().saturating_sub(at).max(0));
@@ -30,17 +31,15 @@ impl Monitor {
         );
         registry.register("errors", "Failures that made the relay reconnect", metrics.errors.clone());
         let roles = Family::<[(&str, &str); 1], Gauge>::default();
-        for (name, each) in
-            [("connecting", Role::Connecting), ("standby", Role::Standby), ("leader", Role::Leader)]
-        {
-            roles.get_or_create(&[("role", name)]).set((each == role).into());
+        for each in Role::iter() {
+            roles.get_or_create(&[("role", each.into())]).set((each == role).into());
         }
         registry.register("role", "1 for the role that this process has", roles);
 
         let (alarms, standing) = (Family::<[(&str, &str); 1], Gauge>::default(), metrics.alarms.list());
-        for (cause, name) in Cause::ALL {
+        for cause in Cause::iter() {
             let count = standing.iter().filter(|alarm| alarm.cause == cause).count();
-            alarms.get_or_create(&[("cause", name)]).set(count as i64);
+            alarms.get_or_create(&[("cause", cause.into())]).set(count as i64);
         }
         registry.register(
             "alarms",

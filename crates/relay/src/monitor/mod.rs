@@ -4,13 +4,14 @@
 mod exposition;
 
 use std::convert::Infallible;
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 use std::{io, thread};
 
 use outboxd_base::{Error, Result};
 use outboxd_config::Config;
 use outboxd_engine::{Metrics, Progress, Role};
+use parking_lot::Mutex;
 use tokio::time::{sleep, timeout};
 
 use crate::window::{self, Closed};
@@ -73,7 +74,7 @@ impl Monitor {
     /// Fails, with the reason, while this process is starting or stuck. An idle leader and a standby are ready.
     pub fn readiness(&self) -> Result<Role, String> {
         let fault = self.metrics.alarms.list().into_iter().find(|alarm| alarm.cause.is_fault());
-        let waited = self.seen().waiting_since.map_or(Duration::ZERO, |since| since.elapsed());
+        let waited = self.seen.lock().waiting_since.map_or(Duration::ZERO, |since| since.elapsed());
         match (fault.map(|alarm| alarm.message).or(self.metrics.trouble()), self.metrics.role()) {
             (Some(reason), _) => Err(reason),
             (None, Role::Connecting) => Err("starting".to_owned()),
@@ -90,25 +91,21 @@ impl Monitor {
             // The relay's own connections meet the same failure, and report it.
             let Err(error) = self.watch(&config).await;
             tracing::debug!(%error, "cannot read the slot's figures");
-            self.seen().handle_reading(None, self.metrics.role(), false, Instant::now());
+            self.seen.lock().handle_reading(None, self.metrics.role(), false, Instant::now());
             sleep(2 * INTERVAL).await;
         }
     }
 
     async fn watch(&self, config: &Arc<Config>) -> Result<Infallible> {
         let deployment = Deployment::connect(config.clone()).await?;
-        self.seen().pipeline.clone_from(&deployment.name);
+        self.seen.lock().pipeline.clone_from(&deployment.name);
         loop {
             let silent = |_| Error::Transient(format!("Postgres did not answer within {TIMEOUT:?}"));
             let reading = timeout(TIMEOUT, read(&deployment)).await.map_err(silent)??;
             let has_unsent = self.metrics.oldest_unsent().is_some();
-            self.seen().handle_reading(reading, self.metrics.role(), has_unsent, Instant::now());
+            self.seen.lock().handle_reading(reading, self.metrics.role(), has_unsent, Instant::now());
             sleep(INTERVAL).await;
         }
-    }
-
-    fn seen(&self) -> MutexGuard<'_, Seen> {
-        self.seen.lock().unwrap_or_else(PoisonError::into_inner)
     }
 }
 

@@ -81,11 +81,8 @@ pub async fn ensure_state_is_private(deployment: &Deployment) -> Result<()> {
         return Ok(());
     }
     let others = "SELECT string_agg(quote_ident(pubname), ', ') FROM pg_publication WHERE puballtables AND pubname <> $1";
-    match deployment
-        .sql
-        .query_one_scalar::<Option<String>, _>(others, &[&deployment.planned_publication()])
-        .await?
-    {
+    let ours = deployment.planned_publication();
+    match deployment.sql.query_one_scalar::<Option<String>, _>(others, &[&ours]).await? {
         None => Ok(()),
         Some(others) => Err(Error::Config(format!(
             "publication {others} is FOR ALL TABLES, so it would carry the relay's tables in schema outboxd, and a \

@@ -20,6 +20,7 @@ use crate::Deployment;
 const STEP: Duration = Duration::from_secs(60);
 const STEPS_PER_WINDOW: u32 = 8;
 const LONGEST_REST: Duration = Duration::from_secs(20);
+#[derive(Default)]
 pub(crate) struct Upkeep {
     /// The relay's own slot.
     leading: String,
@@ -32,13 +33,7 @@ pub(crate) struct Upkeep {
 
 impl Upkeep {
     pub(crate) fn new(leading: &str, alarms: Alarms) -> Self {
-        Self {
-            leading: leading.to_owned(),
-            last_moved: None,
-            rest: Duration::ZERO,
-            has_seen_slot: false,
-            alarms,
-        }
+        Self { leading: leading.to_owned(), alarms, ..Self::default() }
     }
 
     /// Makes the slot exist, or not, as configured. `None` if there is none to move on.

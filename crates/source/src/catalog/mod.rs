@@ -1,16 +1,15 @@
 //! What Postgres's catalog says about a table.
 
-mod align;
 mod history;
 
 use outboxd_base::{Error, Result};
-use outboxd_connect::{Sql, quote_ident};
+use outboxd_connect::{Sql, from_row, quote_ident};
 use outboxd_decoder::Lsn;
 use outboxd_router::Column;
 use serde::Deserialize;
 use tokio_postgres::Client;
 use tokio_postgres::error::SqlState;
-use tokio_postgres::types::{Json, PgLsn, ToSql, Type};
+use tokio_postgres::types::{Json, ToSql, Type};
 
 pub(crate) use self::history::History;
 
@@ -96,14 +95,14 @@ impl Table {
     ) -> Result<Option<(Self, bool)>, tokio_postgres::Error> {
         let stored = if sql.version() >= 180000 { "Publishable" } else { "Stored" };
         let query = format!(
-            "SELECT c.oid, format('%I.%I', n.nspname, c.relname), c.relkind = 'p', c.relkind IN ('r', 'p'),
-            (SELECT ARRAY(SELECT a.attname::text FROM unnest(i.indkey[0:i.indnkeyatts - 1]) WITH ORDINALITY k(attnum, n)
+            "SELECT c.oid, format('%I.%I', n.nspname, c.relname) AS name, c.relkind = 'p' AS partitioned, c.relkind IN ('r', 'p'),
+            coalesce((SELECT ARRAY(SELECT a.attname::text FROM unnest(i.indkey[0:i.indnkeyatts - 1]) WITH ORDINALITY k(attnum, n)
                           JOIN pg_attribute a ON a.attrelid = c.oid AND a.attnum = k.attnum ORDER BY k.n)
              FROM pg_index i
              WHERE i.indrelid = c.oid AND i.indisunique AND i.indisvalid AND i.indpred IS NULL AND i.indexprs IS NULL
                AND NOT EXISTS (SELECT FROM pg_attribute a WHERE a.attrelid = c.oid
                    AND a.attnum = ANY (i.indkey[0:i.indnkeyatts - 1]) AND (NOT a.attnotnull OR a.attgenerated <> ''))
-             ORDER BY i.indisprimary DESC, i.indexrelid LIMIT 1),
+             ORDER BY i.indisprimary DESC, i.indexrelid LIMIT 1), '{{}}') AS key,
             (WITH RECURSIVE wanted AS (
                 SELECT atttypid AS oid, xmin::text::bigint AS version, * FROM pg_attribute
                 WHERE attrelid = c.oid AND attnum > 0), {BASE_TYPES}
@@ -113,25 +112,17 @@ impl Table {
                 'generated', CASE attgenerated WHEN 's' THEN '{stored}' WHEN 'v' THEN 'Virtual' END) ORDER BY attnum), '[]')
              FROM wanted LEFT JOIN base USING (oid)),
             (WITH RECURSIVE tree(oid) AS (SELECT c.oid UNION SELECT inhrelid FROM pg_inherits JOIN tree ON inhparent = tree.oid)
-             SELECT sum((SELECT relfilenode::bigint FROM pg_class WHERE oid = tree.oid))::bigint FROM tree),
-            pg_current_wal_insert_lsn(), pg_snapshot_xmax(pg_current_snapshot())::text::bigint
+             SELECT sum((SELECT relfilenode::bigint FROM pg_class WHERE oid = tree.oid))::bigint FROM tree) AS storage,
+            pg_current_wal_insert_lsn() AS seen_at, pg_snapshot_xmax(pg_current_snapshot())::text::bigint
             FROM pg_class c JOIN pg_namespace n ON n.oid = c.relnamespace WHERE c.oid = {oid}"
         );
         let Some(row) = sql.query_cached(&query, &[parameter]).await?.pop() else { return Ok(None) };
         let Json::<Vec<Attribute>>(attributes) = row.try_get(5)?;
         let plain =
             attributes.iter().filter(|attribute| !attribute.is_dropped && attribute.generated.is_none());
-        let table = Self {
-            oid: row.try_get(0)?,
-            name: row.try_get(1)?,
-            partitioned: row.try_get(2)?,
-            columns: plain.map(|attribute| attribute.column.clone()).collect(),
-            key: row.try_get::<_, Option<_>>(4)?.unwrap_or_default(),
-            attributes,
-            storage: row.try_get(6)?,
-            seen_at: Lsn(row.try_get::<_, PgLsn>(7)?.into()),
-            next_xid: row.try_get::<_, i64>(8)? as u32,
-        };
+        let (columns, next_xid) =
+            (plain.map(|it| it.column.clone()).collect(), row.try_get::<_, i64>(8)? as u32);
+        let table = from_row!(row, Self { oid, name, partitioned, key, storage, seen_at; columns, attributes, next_xid });
         Ok(Some((table, row.try_get(3)?)))
     }
 

@@ -1,93 +1,38 @@
 //! Finds the column names in the pieces of SQL that a configuration holds.
 
 use outboxd_connect::quote_ident;
+use sqlparser::dialect::PostgreSqlDialect;
+use sqlparser::tokenizer::{Location, Token as Kind, Tokenizer};
 
 /// A token, with the spaces and comments before it.
+#[derive(Default)]
 struct Token<'a> {
     gap: &'a str,
     text: &'a str,
-}
-
-impl Token<'_> {
     /// The identifier or keyword, as Postgres reads it.
-    fn name(&self) -> Option<String> {
-        match self.text.strip_prefix('"') {
-            Some(quoted) => Some(quoted.strip_suffix('"')?.replace("\"\"", "\"")),
-            None => (self.text.starts_with(starts_name) && !self.text.contains('\''))
-                .then(|| self.text.to_ascii_lowercase()),
-        }
-    }
+    name: Option<String>,
 }
 
-fn starts_name(c: char) -> bool {
-    c.is_ascii_alphabetic() || c == '_' || !c.is_ascii()
-}
-
-/// The last token is empty, and has what follows the SQL as its gap.
-fn tokens(mut sql: &str) -> Vec<Token<'_>> {
-    let mut tokens = Vec::new();
-    loop {
-        let (gap, rest) = sql.split_at(sql.len() - skip_gap(sql).len());
-        let (text, rest) = rest.split_at(token_length(rest));
-        tokens.push(Token { gap, text });
-        if text.is_empty() {
-            return tokens;
-        }
-        sql = rest;
-    }
-}
-
-fn skip_gap(mut sql: &str) -> &str {
-    let mut depth = 0;
-    loop {
-        let skipped = match sql.chars().next() {
-            None => return sql,
-            _ if sql.starts_with("/*") => {
-                depth += 1;
-                2
-            }
-            _ if depth > 0 && sql.starts_with("*/") => {
-                depth -= 1;
-                2
-            }
-            Some(c) if depth > 0 || c.is_ascii_whitespace() => c.len_utf8(),
-            _ if sql.starts_with("--") => sql.find('\n').unwrap_or(sql.len()),
-            _ => return sql,
-        };
-        sql = &sql[skipped..];
-    }
-}
-
-fn token_length(sql: &str) -> usize {
-    let word = |from: usize, also: &str| {
-        let ends = |c: char| !(starts_name(c) || c.is_ascii_digit() || also.contains(c));
-        sql[from..].find(ends).map_or(sql.len(), |length| from + length)
+/// The last token is empty, and its gap is what follows the SQL. SQL with an unclosed quote is all gap.
+fn tokens(sql: &str) -> Vec<Token<'_>> {
+    let offset = |Location { line, column }| {
+        let start: usize = sql.split_inclusive('\n').take(line as usize - 1).map(str::len).sum();
+        sql[start..].char_indices().nth(column as usize - 1).map_or(sql.len(), |(at, _)| start + at)
     };
-    match sql.as_bytes() {
-        [] => 0,
-        [b'e' | b'E', b'\'', ..] => 1 + quoted_length(&sql.as_bytes()[1..], true),
-        [b'\'' | b'"', ..] => quoted_length(sql.as_bytes(), false),
-        [b'$', ..] if sql[word(1, "")..].starts_with('$') => {
-            let (tag, body) = sql.split_at(word(1, "") + 1);
-            body.find(tag).map_or(sql.len(), |length| length + 2 * tag.len())
-        }
-        [b':', b':', ..] => 2,
-        _ => word(0, "$").max(1),
+    let (mut tokens, mut last_end) = (Vec::new(), 0);
+    for found in Tokenizer::new(&PostgreSqlDialect {}, sql).tokenize_with_location().unwrap_or_default() {
+        let name = match found.token {
+            Kind::Whitespace(_) => continue,
+            Kind::Word(word) if word.quote_style.is_none() => Some(word.value.to_ascii_lowercase()),
+            Kind::Word(word) => Some(word.value),
+            _ => None,
+        };
+        let (start, end) = (offset(found.span.start), offset(found.span.end));
+        tokens.push(Token { gap: &sql[last_end..start], text: &sql[start..end], name });
+        last_end = end;
     }
-}
-
-/// The length of text that ends with the quote that it begins with.
-fn quoted_length(sql: &[u8], has_escapes: bool) -> usize {
-    let (quote, mut at) = (sql[0], 1);
-    while let Some(&byte) = sql.get(at) {
-        match byte {
-            b'\\' if has_escapes => at += 2,
-            _ if byte != quote => at += 1,
-            _ if sql.get(at + 1) == Some(&quote) => at += 2,
-            _ => return at + 1,
-        }
-    }
-    sql.len()
+    tokens.push(Token { gap: &sql[last_end..], ..Token::default() });
+    tokens
 }
 
 /// Gives each column that `new_name` knows its new name. With `unqualify`, it also takes the table's name
@@ -101,18 +46,17 @@ pub(super) fn follow<'a>(sql: &str, new_name: impl Fn(&str) -> Option<&'a str>, 
     while start < tokens.len() {
         // A name and its qualifiers, or any other token alone.
         let mut end = start;
-        while tokens[end].name().is_some() && tokens[end + 1].text == "." && tokens[end + 2].name().is_some()
-        {
+        while tokens[end].name.is_some() && tokens[end + 1].text == "." && tokens[end + 2].name.is_some() {
             end += 2;
         }
         let is_cast = start > 0 && ["::", "."].contains(&tokens[start - 1].text);
         let is_call_or_constant = tokens.get(end + 1).is_some_and(|next| next.text.starts_with(['(', '\'']));
-        let column = tokens[end].name().filter(|_| !is_cast && !is_call_or_constant);
+        let column = tokens[end].name.as_deref().filter(|_| !is_cast && !is_call_or_constant);
         followed.push_str(tokens[start].gap);
         if column.is_none() || !unqualify {
             followed.extend(tokens[start..end].iter().map(|token| token.text));
         }
-        match column.and_then(|name| new_name(&name)) {
+        match column.and_then(&new_name) {
             Some(name) => followed.push_str(&quote_ident(name)),
             None => followed.push_str(tokens[end].text),
         }
@@ -130,7 +74,7 @@ pub(super) fn targets(assignments: &str) -> Vec<String> {
             ")" | "]" => depth -= 1,
             "," if depth == 0 => is_target = true,
             "=" if depth == 0 => is_target = false,
-            _ if is_target && [",", "("].contains(&previous) => targets.extend(token.name()),
+            _ if is_target && [",", "("].contains(&previous) => targets.extend(token.name),
             _ => {}
         }
         previous = token.text;

@@ -27,8 +27,14 @@ pub struct Feed {
     /// Every event before this position has been given.
     pub reached: Position,
     resolver: Resolver,
-    relations: HashMap<u32, Known>,
+    relations: HashMap<u32, Described>,
     prefixes: Prefixes,
+    held: Held,
+}
+
+/// What it takes to leave out the rows that marking has only moved to another partition.
+#[derive(Default)]
+struct Held {
     moves: Option<Moves>,
     /// A row that is held back until the next change shows whether marking has moved it.
     candidate: Option<OwnedEvent>,
@@ -38,7 +44,17 @@ pub struct Feed {
     deferred: Option<Lsn>,
 }
 
-struct Known {
+impl Held {
+    /// Gives the candidate as an event, and holds `next` in its place.
+    fn release(&mut self, next: Option<OwnedEvent>) -> Result<Option<Item<'_>>> {
+        self.released = std::mem::replace(&mut self.candidate, next);
+        Ok(Some(
+            self.released.as_ref().map(OwnedEvent::event).transpose()?.map_or(Item::Nothing, Item::Event),
+        ))
+    }
+}
+
+struct Described {
     relation: Relation,
     /// Worked out at the first row, since the stream also describes tables that it sends no row of.
     /// `Some(None)` is a table that is not ours.
@@ -60,22 +76,8 @@ impl Feed {
         let (history, catalog) = (connection.system().history.clone(), sql.server().sql("outboxd").await?);
         let stream = connection.start(slot, publication, from.lsn, server_encoding(sql).await?).await?;
         let (resolver, prefixes) = (Resolver::new(catalog, outboxes, fingerprint), Prefixes::new(outboxes)?);
-        let (relations, moves, candidate, released, deferred) = Default::default();
-        let end = Lsn(u64::MAX).into();
-        Ok(Self {
-            stream,
-            history,
-            from,
-            end,
-            reached: from,
-            resolver,
-            relations,
-            prefixes,
-            moves,
-            candidate,
-            released,
-            deferred,
-        })
+        let (end, (relations, held)) = (Lsn(u64::MAX).into(), Default::default());
+        Ok(Self { stream, history, from, end, reached: from, resolver, relations, prefixes, held })
     }
 
     /// Ends before this position.
@@ -126,7 +128,7 @@ impl Log for Feed {
 impl Source for Feed {
     #[inline]
     async fn next(&mut self) -> Result<Option<Item<'_>>> {
-        if let Some(lsn) = self.deferred.take() {
+        if let Some(lsn) = self.held.deferred.take() {
             self.reached = self.reached.max(lsn.into());
             return Ok(Some(Item::Reached(lsn)));
         } else if self.reached >= self.end {
@@ -139,7 +141,7 @@ impl Source for Feed {
                 if Position::before(&origin) >= self.end =>
             {
                 self.reached = self.end;
-                return release(self.candidate.take(), &mut self.released);
+                return self.held.release(None);
             }
             Some(Change::Insert { relation, tuple, origin }) if is_new(&origin) => {
                 let known =
@@ -154,35 +156,35 @@ impl Source for Feed {
             }
             Some(Change::Message { prefix, content, origin }) if prefix == moves::NOTICE.as_bytes() => {
                 let (notice, commit_lsn) = (Notice::parse(content), origin.commit_lsn);
-                let mut candidate = self.candidate.take();
+                let Held { moves, candidate, .. } = &mut self.held;
                 match notice {
-                    Notice::Opening => self.moves = Some(Moves { commit_lsn, whole_outbox: None }),
+                    Notice::Opening => *moves = Some(Moves { commit_lsn, whole_outbox: None }),
                     Notice::Table(table) => {
                         let outbox = self.resolver.outbox_named(table);
-                        self.moves = outbox.map(|outbox| Moves { commit_lsn, whole_outbox: Some(outbox) });
+                        *moves = outbox.map(|outbox| Moves { commit_lsn, whole_outbox: Some(outbox) });
                     }
                     Notice::Row(digests) => {
                         if candidate.as_ref().map_or(Ok(false), |row| moves::is_among(row, digests))? {
-                            candidate = None;
+                            *candidate = None;
                         }
                     }
-                    Notice::Closing => self.moves = None,
+                    Notice::Closing => *moves = None,
                 }
-                return release(candidate, &mut self.released);
+                return self.held.release(None);
             }
             Some(Change::Message { prefix, content, origin }) if is_new(&origin) => {
                 (self.prefixes.shape(prefix), [Some(prefix), Some(content)].into_iter().collect(), origin)
             }
-            Some(Change::Reached(lsn)) if self.candidate.is_some() => {
-                self.deferred = Some(lsn);
-                return release(self.candidate.take(), &mut self.released);
+            Some(Change::Reached(lsn)) if self.held.candidate.is_some() => {
+                self.held.deferred = Some(lsn);
+                return self.held.release(None);
             }
             Some(Change::Reached(lsn)) => {
                 self.reached = self.reached.max(lsn.into());
                 return Ok(Some(Item::Reached(lsn)));
             }
             Some(Change::Relation(relation)) => {
-                self.relations.insert(relation.oid, Known { relation, shape: None });
+                self.relations.insert(relation.oid, Described { relation, shape: None });
                 return Ok(Some(Item::Nothing));
             }
             Some(_) => return Ok(Some(Item::Nothing)),
@@ -190,11 +192,9 @@ impl Source for Feed {
         let place = Place::Log { timeline: self.history.timeline_at(origin.commit_lsn), origin };
         let Some(shape) = shape else { return Ok(Some(Item::Nothing)) };
         let event = Event { shape, row, place };
-        match self.moves.as_ref().filter(|moves| moves.commit_lsn == origin.commit_lsn) {
+        match self.held.moves.as_ref().filter(|moves| moves.commit_lsn == origin.commit_lsn) {
             None => Ok(Some(Item::Event(event))),
-            Some(Moves { whole_outbox: None, .. }) => {
-                release(self.candidate.replace(event.to_owned()), &mut self.released)
-            }
+            Some(Moves { whole_outbox: None, .. }) => self.held.release(Some(event.to_owned())),
             Some(Moves { whole_outbox: Some(outbox), .. }) => {
                 Ok(Some(if *outbox == shape.outbox { Item::Nothing } else { Item::Event(event) }))
             }
@@ -203,7 +203,7 @@ impl Source for Feed {
 
     async fn fill(&mut self) -> Result<bool> {
         let has_more = self.reached < self.end;
-        if has_more && self.deferred.is_none() {
+        if has_more && self.held.deferred.is_none() {
             self.stream.fill().await?;
         }
         Ok(has_more)
@@ -212,10 +212,4 @@ impl Source for Feed {
     fn is_behind(&self) -> bool {
         self.stream.is_behind()
     }
-}
-
-/// Gives a candidate as an event, and keeps it in `keep` for as long as the event is in use.
-fn release(candidate: Option<OwnedEvent>, keep: &mut Option<OwnedEvent>) -> Result<Option<Item<'_>>> {
-    *keep = candidate;
-    Ok(Some(keep.as_ref().map(OwnedEvent::event).transpose()?.map_or(Item::Nothing, Item::Event)))
 }

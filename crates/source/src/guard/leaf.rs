@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use outboxd_base::Result;
-use outboxd_connect::{Sql, quote_ident};
+use outboxd_connect::{Sql, from_row, quote_ident};
 use serde::{Deserialize, Serialize};
 use tokio_postgres::types::Json;
 
@@ -52,14 +52,14 @@ impl Leaf {
                 FROM pg_inherits i JOIN tree ON i.inhparent = tree.oid AND NOT i.inhdetachpending,
                 LATERAL (SELECT CASE WHEN tree.xid = i.xmin THEN tree.cid > i.cmin::text::bigint
                     ELSE (tree.xid::text::bigint - i.xmin::text::bigint) & 4294967295 < 2147483648 END) a(above))
-             SELECT c.oid, format('%I.%I', n.nspname, c.relname), c.relkind = 'r' AND c.relpersistence = 'p',
+             SELECT c.oid, format('%I.%I', n.nspname, c.relname) AS name, c.relkind = 'r' AND c.relpersistence = 'p' AS logged,
                 CASE WHEN p.puballtables THEN 0::oid ELSE (SELECT min(oid) FROM (
                     SELECT r.oid FROM pg_publication_rel r WHERE r.prpubid = p.oid AND r.prrelid = ANY (lineage.oids)
-                    {by_schema}) memberships) END,
+                    {by_schema}) memberships) END AS membership,
                 tree.xid::text, tree.cid,
                 (SELECT d.xmin::text FROM pg_depend d
                  WHERE d.classid = 'pg_class'::regclass AND d.objid = c.reltoastrelid AND d.deptype = 'i'
-                   AND may_be_unlogged),
+                   AND may_be_unlogged) AS written_by,
                 CASE WHEN may_be_unlogged AND c.reltoastrelid = 0 THEN
                     json_build_object('node', c.relfilenode::bigint, 'xid', c.xmin::text, 'command', c.cmin::text::bigint) END
              FROM tree JOIN pg_class c USING (oid) JOIN pg_namespace n ON n.oid = c.relnamespace
@@ -70,15 +70,12 @@ impl Leaf {
              WHERE c.relkind <> 'p'"
         );
         let leaf = |row: &tokio_postgres::Row| {
-            let leaf = Self {
-                name: row.try_get(1)?,
-                logged: row.try_get(2)?,
-                membership: row.try_get(3)?,
-                attached_by: row.try_get::<_, Option<_>>(4)?.zip(row.try_get(5)?),
-                written_by: row.try_get(6)?,
-                file: row.try_get::<_, Option<_>>(7)?.map(|Json(file)| file),
-            };
-            Ok((row.try_get(0)?, leaf))
+            let attached_by = row.try_get::<_, Option<_>>(4)?.zip(row.try_get(5)?);
+            let file = row.try_get::<_, Option<_>>(7)?.map(|Json(file)| file);
+            Ok((
+                row.try_get(0)?,
+                from_row!(row, Self { name, logged, membership, written_by; attached_by, file }),
+            ))
         };
         let rows = sql.query_cached(&query, &[&table, &publication]).await?;
         rows.iter().map(leaf).collect()

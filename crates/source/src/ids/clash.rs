@@ -1,30 +1,20 @@
 //! Whether two tables can send the same id to the same topic. Pure.
 
-use std::fmt;
-
 use outboxd_router::Mapping;
 
 use super::counter::{Counter, Sequence};
 
 /// Two tables whose ids can meet.
-#[derive(Debug)]
+#[derive(Debug, derive_more::Display)]
+#[display(
+    "{first} and {second} take their ids from two sequences and can share a topic, so an inbox would drop events of one \
+     as repeats of the other; set id = {new_id:?} in the [[outbox]] of {second}, or keep their topics apart with allowed_topics"
+)]
 pub struct Clash {
     pub first: String,
     pub second: String,
     /// A value for the second one's `id` that keeps them apart.
     pub new_id: String,
-}
-
-impl fmt::Display for Clash {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let Self { first, second, new_id } = self;
-        write!(
-            f,
-            "{first} and {second} take their ids from two sequences and can share a topic, so an inbox would drop \
-             events of one as repeats of the other; set id = {new_id:?} in the [[outbox]] of {second}, or keep \
-             their topics apart with allowed_topics"
-        )
-    }
 }
 
 /// At most one clash for each table, with the first one before it that it clashes with.

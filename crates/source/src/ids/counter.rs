@@ -2,7 +2,7 @@
 
 use jiff::Timestamp;
 use outboxd_base::Result;
-use outboxd_connect::{Sql, quote_ident};
+use outboxd_connect::{Sql, from_row, quote_ident};
 use outboxd_router::{Id, Template};
 use serde::{Deserialize, Serialize};
 
@@ -69,12 +69,12 @@ impl<'a> Counter<'a> {
     async fn find(sql: &Sql, outbox: &'a Outbox, table: &'a Table) -> Result<Option<Self>> {
         let Some((column, form)) = only_column(&outbox.config.mapping.id, table) else { return Ok(None) };
         // An identity column owns its sequence. Any other names it in a default that does nothing else.
-        let query = "SELECT c.oid::regclass::text, c.oid, c.relfilenode, s.seqstart, s.seqincrement, s.seqmax,
+        let query = "SELECT c.oid::regclass::text AS name, c.oid, c.relfilenode, seqstart AS start, seqincrement AS step, seqmax AS max,
                 CASE WHEN NOT has_sequence_privilege(c.oid, 'SELECT')
                     THEN format('GRANT SELECT ON SEQUENCE %s TO %I', c.oid::regclass, current_user)
                 WHEN NOT has_schema_privilege(c.relnamespace, 'USAGE')
-                    THEN format('GRANT USAGE ON SCHEMA %s TO %I', c.relnamespace::regnamespace, current_user) END,
-                EXISTS (SELECT FROM pg_index WHERE indrelid = $1 AND indkey[0] = a.attnum AND indpred IS NULL AND indisvalid)
+                    THEN format('GRANT USAGE ON SCHEMA %s TO %I', c.relnamespace::regnamespace, current_user) END AS grant,
+                EXISTS (SELECT FROM pg_index WHERE indrelid = $1 AND indkey[0] = a.attnum AND indpred IS NULL AND indisvalid) AS is_indexed
             FROM pg_attribute a, LATERAL (
                 SELECT objid FROM pg_depend WHERE classid = 'pg_class'::regclass AND refclassid = classid
                     AND refobjid = $1 AND refobjsubid = a.attnum AND deptype = 'i'
@@ -85,15 +85,9 @@ impl<'a> Counter<'a> {
             WHERE a.attrelid = $1 AND a.attname = $2 AND s.seqincrement > 0
                 AND a.atttypid = ANY ('{int2,int4,int8,numeric}'::regtype[])";
         let Some(row) = sql.query_cached(query, &[&table.oid, &column]).await?.pop() else { return Ok(None) };
-        let sequence = Sequence {
-            name: row.try_get(0)?,
-            identity: (row.try_get(1)?, row.try_get(2)?),
-            start: row.try_get(3)?,
-            step: row.try_get(4)?,
-            max: row.try_get(5)?,
-            grant: row.try_get(6)?,
-        };
-        Ok(Some(Self { outbox, table, column, form, sequence, is_indexed: row.try_get(7)? }))
+        let identity = (row.try_get("oid")?, row.try_get("relfilenode")?);
+        let sequence = from_row!(row, Sequence { name, start, step, max, grant; identity });
+        Ok(Some(Self { outbox, table, column, form, sequence, is_indexed: row.try_get("is_indexed")? }))
     }
 
     pub(super) fn topic(&self) -> &str {

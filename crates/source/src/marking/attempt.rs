@@ -39,11 +39,13 @@ pub enum Effort {
     Thorough,
 }
 
+#[derive(derive_more::From)]
 pub enum Failure {
     /// A migration holds the table.
     Busy,
     /// Postgres refused a statement, and the connection can still be used.
     Refused(tokio_postgres::Error),
+    #[from]
     Fatal(Error),
 }
 
@@ -54,12 +56,6 @@ impl From<tokio_postgres::Error> for Failure {
             Some(&SqlState::LOCK_NOT_AVAILABLE | &SqlState::T_R_DEADLOCK_DETECTED) => Self::Busy,
             Some(_) => Self::Refused(error),
         }
-    }
-}
-
-impl From<Error> for Failure {
-    fn from(error: Error) -> Self {
-        Self::Fatal(error)
     }
 }
 

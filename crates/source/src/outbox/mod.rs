@@ -3,8 +3,8 @@
 mod filter;
 mod queries;
 
+use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use outboxd_base::{Error, Result};
 use outboxd_config::{AfterPublish, Config, Source};
@@ -12,6 +12,7 @@ use outboxd_connect::{Sql, server_encoding};
 use outboxd_decoder::Encoding;
 use outboxd_engine::{Content, Conversion, Shape, Shapes};
 use outboxd_router::Column;
+use parking_lot::Mutex;
 use tokio_postgres::types::Type;
 
 pub use self::queries::reading_error;
@@ -85,7 +86,7 @@ impl Outbox {
 
     /// As of the last look at the catalog. `None` for messages.
     pub fn definition(&self) -> Option<Arc<Definition>> {
-        self.latest().definition.clone()
+        self.latest.lock().definition.clone()
     }
 
     /// Looks at the catalog again. `None` for messages, and if the table has been dropped.
@@ -113,7 +114,7 @@ impl Outbox {
             filter::fit(sql, &now.table, &mut now.config.mapping).await?;
         }
         let now = Arc::new(now);
-        *self.latest() = Latest { definition: Some(now.clone()), shapes: Vec::new() };
+        *self.latest.lock() = Latest { definition: Some(now.clone()), shapes: Vec::new() };
         Ok(Some(now))
     }
 
@@ -127,7 +128,7 @@ impl Outbox {
 
     /// The shape of rows with these columns, which may be older than the table's, or why they do not fit.
     pub fn shape(&self, columns: &[Column]) -> Result<Arc<Shape>, String> {
-        let Latest { definition, shapes } = &mut *self.latest();
+        let Latest { definition, shapes } = &mut *self.latest.lock();
         if let Some(shape) = shapes.iter().find(|shape| *shape.columns == *columns) {
             return Ok(shape.clone());
         }
@@ -147,10 +148,6 @@ impl Outbox {
         shapes.insert(0, shape.clone());
         shapes.truncate(SHAPES_KEPT);
         Ok(shape)
-    }
-
-    fn latest(&self) -> MutexGuard<'_, Latest> {
-        self.latest.lock().unwrap_or_else(PoisonError::into_inner)
     }
 }
 

@@ -80,7 +80,7 @@ async fn list_json(deployment: &Deployment, selection: &Selection, limit: Option
         next = entries.try_next().await?;
         terminal::print(format_args!("  {}{}", to_json(&entry), if next.is_some() { "," } else { "" }))?;
     }
-    Ok(terminal::print("]")?)
+    terminal::print("]")
 }
 
 pub(super) async fn show(deployment: &Deployment, selection: &Selection, json: bool) -> anyhow::Result<()> {
@@ -105,7 +105,7 @@ pub(super) async fn show(deployment: &Deployment, selection: &Selection, json: b
         let mut all = to_json(&entry);
         all["row"] = columns.map(|(name, value)| (name.clone(), json!(value))).collect();
         all["record"] = json!(record);
-        return Ok(terminal::print_json(&all)?);
+        return terminal::print_json(&all);
     }
     terminal::print(format_args!(
         "number     {}\nid         {}\noutbox     {}\nparked     {:.0}\ncause      {}\nreason     {}",
@@ -152,7 +152,7 @@ fn adjective(selection: &Selection) -> &'static str {
 }
 
 fn text(text: Option<&str>) -> String {
-    text.map_or("-".to_owned(), |text| printable(text.as_bytes()))
+    text.map_or("-".to_owned(), |text| printable(&text))
 }
 
 fn cell(bytes: Option<&[u8]>) -> String {

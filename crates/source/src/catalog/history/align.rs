@@ -28,7 +28,11 @@ fn by_order(history: &History, row: &[Column]) -> Vec<Option<usize>> {
     let (rows, width) = (row.len(), known.len());
     let may_be_absent = |place: usize| known[place].name().is_none() || known[place].was_generated;
     let is_named = |index: usize, place: usize| known[place].was_called(&row[index].name);
-    let is_typed = |index: usize, place: usize| known[place].types.contains(&row[index].type_oid);
+    // When a history begins, a dropped column may have had any type.
+    let is_typed = |index: usize, place: usize| match &known[place].types[..] {
+        [] => history.initial == 0,
+        types => types.contains(&row[index].type_oid),
+    };
     let score = |index, place| {
         let was_always_there = place < history.initial && !may_be_absent(place);
         8 * i32::from(was_always_there)

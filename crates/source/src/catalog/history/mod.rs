@@ -1,14 +1,16 @@
 //! What a table's columns have been, as far as the relay has seen.
 //!
 //! Rows outlive the definition that they were written under: they wait in the log, in the backfill, among
-//! the parked events and as owed marks. A column keeps its number in `pg_attribute` through every
+//! the parked events and as pending marks. A column keeps its number in `pg_attribute` through every
 //! `ALTER TABLE`, so the history is kept by number. It is stored with the fingerprint.
+
+mod align;
 
 use outboxd_decoder::Lsn;
 use outboxd_router::Column;
 use serde::{Deserialize, Serialize};
 
-use super::{Attribute, Table, align};
+use super::{Attribute, Table};
 
 #[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub(crate) struct History {
@@ -17,7 +19,7 @@ pub(crate) struct History {
     /// One for each of [`Table::attributes`].
     pub(crate) columns: Vec<ColumnHistory>,
     /// So many of them existed when the relay first saw the table.
-    pub(super) initial: usize,
+    initial: usize,
     key: Vec<usize>,
     /// A row that committed below this may have had another key, or other values in it.
     pub(crate) key_since: Lsn,
@@ -29,8 +31,8 @@ pub(crate) struct ColumnHistory {
     version: Version,
     /// Every name and type that it was seen with, oldest first.
     pub(crate) names: Vec<String>,
-    pub(super) types: Vec<u32>,
-    pub(super) was_generated: bool,
+    types: Vec<u32>,
+    was_generated: bool,
     /// A row that committed below this may have had another value here, since `ALTER TYPE ... USING` can
     /// put anything in its place. It is where the log ended when the change was noticed.
     pub(crate) rewritten_before: Lsn,
@@ -55,7 +57,7 @@ impl ColumnHistory {
         self.version.name.as_deref()
     }
 
-    pub(super) fn was_called(&self, name: &str) -> bool {
+    fn was_called(&self, name: &str) -> bool {
         self.names.iter().any(|known| known == name)
     }
 
@@ -245,8 +247,10 @@ mod tests {
 
     #[test]
     fn names_are_kept_from_the_first_version_and_through_a_restore() {
-        let history = History::new(&table("a - x d"), &row("a b c"));
+        let history = History::new(&table("a - x:2 d"), &row("a b c:2"));
         assert_eq!(history.new_name("c"), Some("x"));
-        assert_eq!(history.observe(&table("a x d")).new_name("c"), Some("x"));
+        assert_eq!(history.observe(&table("a x:2 d")).new_name("c"), Some("x"));
+        // Here `c` is `x` if the dropped column was `b`, and `d` if that is an older one.
+        assert_eq!(History::new(&table("a - x d"), &row("a b c")).new_name("c"), None);
     }
 }

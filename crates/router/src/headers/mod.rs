@@ -1,12 +1,14 @@
 //! A record's headers after `id`: the configured ones, those that the row names, then the trace context.
 
+mod trace;
+
 use smallvec::SmallVec;
 
+use self::trace::Carrier;
 use crate::array::{Element, Elements};
 use crate::compile::Compiler;
 use crate::expression::{Expression, Piece};
 use crate::template::Filter;
-use crate::trace::{self, Carrier};
 use crate::{HeadersFrom, Id, Kind, Mapping, MappingError, Problem, Scratch, json};
 
 pub(crate) const ID: &str = "id";
@@ -141,7 +143,7 @@ impl FromRow {
 }
 
 /// Hands each member of an object to `add`. `keep` makes a piece of a part of `text`.
-pub(crate) fn members<'t, 'a>(
+fn members<'t, 'a>(
     text: &'t [u8],
     out: &mut Vec<u8>,
     keep: impl Fn(&'t [u8], &mut Vec<u8>) -> Piece<'a>,

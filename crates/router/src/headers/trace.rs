@@ -1,8 +1,8 @@
 //! Finds the trace context that a row carries, so that the trace goes on in Kafka.
 
+use super::{Pieces, members};
 use crate::compile::Compiler;
 use crate::expression::Piece;
-use crate::headers::{Pieces, members};
 use crate::{HeadersFrom, Mapping, MappingError, Template, array};
 
 /// The W3C trace context. The state means nothing without the parent.
@@ -11,7 +11,7 @@ const TRACE: [&str; 2] = ["traceparent", "tracestate"];
 const TRACE_COLUMNS: [&str; 5] = ["traceparent", "tracestate", "headers", "metadata", "tracingspancontext"];
 
 #[derive(Debug, Clone, Copy)]
-pub(crate) enum Carrier {
+pub(super) enum Carrier {
     /// The column is this header's value.
     Header(&'static str),
     /// The column is a JSON object or Java properties text.
@@ -19,7 +19,7 @@ pub(crate) enum Carrier {
 }
 
 /// The columns that may hold a context, by index.
-pub(crate) fn columns(
+pub(super) fn columns(
     mapping: &Mapping,
     compiler: Compiler<'_>,
 ) -> Result<Vec<(usize, Carrier)>, MappingError> {
@@ -43,7 +43,7 @@ pub(crate) fn columns(
 }
 
 /// Adds the trace headers that the record still lacks. A broken context never holds an event back.
-pub(crate) fn add<'a>(carrier: Carrier, text: &'a [u8], out: &mut Vec<u8>, headers: &mut Pieces<'a>) {
+pub(super) fn add<'a>(carrier: Carrier, text: &'a [u8], out: &mut Vec<u8>, headers: &mut Pieces<'a>) {
     let mut add = |name: Piece<'a>, value: Option<Piece<'a>>, out: &[u8]| {
         let wanted = name.resolve(out);
         if value.is_some()
