@@ -19,7 +19,7 @@ const OUTBOX: &str = r#"headers_from = "headers"
 pub(crate) struct World {
     pub(crate) relays: Vec<Relay>,
     pub(crate) replicated_topics: Vec<String>,
-    /// It has one partition on each broker and no other replica, so any broker's fault makes one unavailable.
+    /// Its partitions have no replica to spare, so any broker's fault makes one unavailable.
     pub(crate) fragile_topic: String,
     pub(crate) fixture: Fixture,
 }
@@ -54,7 +54,12 @@ impl World {
             6,
             &[("max.message.bytes", &SMALL_LIMIT.to_string())],
         );
-        fixture.kafka.create_topic_on(&fragile_topic, &[&[1], &[2], &[3]], &[("min.insync.replicas", "1")]);
+        // Kafka 4.4 breaks transactions on a partition that has no leader: see docs/guarantees.md.
+        let (replicas, in_sync): (&[&[i32]], _) = match delivery {
+            "exactly-once" => (&[&[1, 2], &[2, 3], &[3, 1]], "2"),
+            _ => (&[&[1], &[2], &[3]], "1"),
+        };
+        fixture.kafka.create_topic_on(&fragile_topic, replicas, &[("min.insync.replicas", in_sync)]);
 
         let start_relay = |number| {
             let (role, postgres_link, kafka_link) =

@@ -68,9 +68,12 @@ fn spoiling_proxy(postgres: &Postgres) -> String {
         let (mut requests, mut onward) = (client.try_clone()?, server.try_clone()?);
         thread::spawn(move || (io::copy(&mut requests, &mut onward), onward.shutdown(Shutdown::Both)));
         thread::spawn(move || {
-            let mut buffer = vec![0; 1 << 20];
+            let (mut buffer, mut is_log) = (vec![0; 1 << 20], false);
             while let Ok(length @ 1..) = server.read(&mut buffer) {
-                if let Some(at) = memchr::memmem::find(&buffer[..length], b"t\0\0\0\x08\"poison\"") {
+                // The log follows a CopyBothResponse. Staged rows can hold the same bytes.
+                is_log |= buffer.starts_with(b"W\0\0\0\x07");
+                if is_log && let Some(at) = memchr::memmem::find(&buffer[..length], b"t\0\0\0\x08\"poison\"")
+                {
                     buffer[at] = b'?';
                 }
                 client.write_all(&buffer[..length])?;

@@ -121,7 +121,8 @@ impl Cluster {
                 .remove("message.timeout.ms")
                 .remove("delivery.timeout.ms")
                 .remove("enable.gapless.guarantee");
-            config.set("transactional.id", id);
+            // The wait for markers asks where partitions end, and other producers' transactions must not hide that.
+            config.set("transactional.id", id).set("isolation.level", "read_uncommitted");
         }
         Ok(config)
     }

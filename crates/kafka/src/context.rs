@@ -20,13 +20,19 @@ const OPAQUE_TOKEN_MILLIS: i64 = 60_000;
 const NO_TOKEN_YET: &str = "no token yet";
 
 /// The callbacks of every Kafka client that the relay makes.
+#[derive(Default)]
 pub struct Context {
     token: Option<Secret>,
     /// The slot and outcome of each record whose report has not been taken.
     pub(crate) reports: Mutex<Vec<(usize, Result<(), RDKafkaErrorCode>)>>,
     pub(crate) reported: Notify,
+    /// For a transactional producer, where the open transaction's records have been written.
+    pub(crate) written: Mutex<Option<Written>>,
     trouble: Mutex<Option<Trouble>>,
 }
+
+/// The topic, the partition and the last offset of each run of records.
+pub(crate) type Written = Vec<(String, i32, i64)>;
 
 /// The most telling connection error so far.
 #[derive(Clone)]
@@ -38,7 +44,7 @@ pub(crate) struct Trouble {
 
 impl Context {
     pub(crate) fn new(token: Option<Secret>) -> Self {
-        Self { token, reports: Mutex::default(), reported: Notify::new(), trouble: Mutex::default() }
+        Self { token, ..Self::default() }
     }
 
     pub(crate) fn trouble(&self) -> Option<Trouble> {
@@ -103,6 +109,13 @@ impl ProducerContext for Context {
             Ok(_) => Err(RDKafkaErrorCode::Inconsistent),
             Err((error, _)) => Err(error.rdkafka_error_code().unwrap_or(RDKafkaErrorCode::Fail)),
         };
+        if let (Some(written), Ok(message)) = (&mut *self.written.lock(), result) {
+            let (topic, partition, offset) = (message.topic(), message.partition(), message.offset());
+            match written.last_mut().filter(|run| run.1 == partition && run.0 == topic) {
+                Some(run) => run.2 = offset,
+                None => written.push((topic.to_owned(), partition, offset)),
+            }
+        }
         let mut reports = self.reports.lock();
         reports.push((slot, outcome));
         if reports.len() == 1 {

@@ -12,6 +12,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use outboxd_publisher::Outgoing;
+use rdkafka::TopicPartitionList;
 use rdkafka::bindings::rd_kafka_vtype_t::*;
 use rdkafka::bindings::*;
 use rdkafka::error::RDKafkaErrorCode;
@@ -25,6 +26,11 @@ use crate::Context;
 unsafe extern "C" {
     fn rd_kafka_event_error(event: *mut rd_kafka_event_t) -> c_int;
     fn rd_kafka_topic_result_error(result: *const rd_kafka_topic_result_t) -> c_int;
+    fn rd_kafka_offsets_for_times(
+        client: *mut rd_kafka_t,
+        list: *mut rd_kafka_topic_partition_list_t,
+        millis: c_int,
+    ) -> c_int;
     fn rd_kafka_producev(client: *mut rd_kafka_t, ...) -> c_int;
 }
 
@@ -102,6 +108,18 @@ impl Drop for TopicHandle {
 pub(crate) fn flush(client: &Client, timeout: Duration) {
     // SAFETY: the client is live, and its own thread serves the delivery reports.
     unsafe { rd_kafka_flush(client.client().native_ptr(), timeout.as_millis() as c_int) };
+}
+
+/// Replaces each partition's `Offset::End` by its number, where its leader answers. Blocks.
+pub(crate) fn find_ends(client: &Client, partitions: &mut TopicPartitionList, timeout: Duration) {
+    // SAFETY: the client is live, and nothing else is using the list.
+    unsafe {
+        rd_kafka_offsets_for_times(
+            client.client().native_ptr(),
+            partitions.ptr(),
+            timeout.as_millis() as c_int,
+        )
+    };
 }
 
 /// The settings of a topic, or with `None` of the broker itself; none if we may not read them. Blocks.

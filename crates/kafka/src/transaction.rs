@@ -1,5 +1,6 @@
 //! Kafka transactions, and the compacted topic that holds their notes.
 
+use std::collections::HashMap;
 use std::time::{Duration, Instant};
 
 use outboxd_publisher::{Error, Transactional, Unavailable};
@@ -8,10 +9,13 @@ use rdkafka::error::{KafkaError, RDKafkaErrorCode};
 use rdkafka::producer::{BaseRecord, Producer as _};
 use rdkafka::{Message, Offset, TopicPartitionList};
 
+use crate::context::Written;
 use crate::native::REQUEST_TIMEOUT;
 use crate::{Context, Producer, native};
 
 const TIMEOUT: Duration = Duration::from_secs(20);
+/// Longer than Kafka takes to replace a broker that has died.
+const MARKER_TIMEOUT: Duration = Duration::from_secs(12);
 const POLL: Duration = Duration::from_millis(10);
 const NOTE_KEY: &str = "position";
 /// No record of the publisher's has this slot, so it ignores the note's report. A failed note fails the commit.
@@ -24,6 +28,7 @@ impl Transactional for Producer {
                 Some(RDKafkaErrorCode::ConcurrentTransactions) => Error::TransactionStuck,
                 _ => failed(error),
             })?;
+            *this.context().written.lock() = Some(Written::new());
             this.client.begin_transaction().map_err(failed)
         })
         .await
@@ -38,7 +43,7 @@ impl Transactional for Producer {
     }
 
     async fn commit(&self, note: Option<(String, Vec<u8>)>) -> Result<(), Error> {
-        self.call("", move |Self { client, .. }, _| {
+        self.call("", move |this @ Self { client, .. }, _| {
             if let Some((topic, note)) = &note {
                 let record =
                     BaseRecord::with_opaque_to(topic, NOTE_SLOT).partition(0).key(NOTE_KEY).payload(note);
@@ -46,9 +51,40 @@ impl Transactional for Producer {
             }
             // The crate's own flush, inside the commit, would sleep 100 ms if it found the note in flight.
             native::flush(client, TIMEOUT);
-            client.commit_transaction(TIMEOUT).and_then(|()| client.begin_transaction()).map_err(failed)
+            client.commit_transaction(TIMEOUT).map_err(failed)?;
+            this.await_markers()?;
+            client.begin_transaction().map_err(failed)
         })
         .await
+    }
+}
+
+impl Producer {
+    /// Waits until each partition of the committed transaction has grown past its records, as its marker makes it.
+    ///
+    /// Kafka 4.4 sends no marker to a partition that has no leader (KAFKA-20734). The records there stay undecided,
+    /// and are lost if this producer's next transaction on that partition is aborted.
+    fn await_markers(&self) -> Result<(), Error> {
+        let written = self.context().written.lock().replace(Written::new()).unwrap_or_default();
+        let mut awaited: HashMap<_, _> =
+            written.iter().map(|(topic, id, offset)| ((&**topic, *id), *offset)).collect();
+        let started = Instant::now();
+        while let Some((topic, partition)) = awaited.keys().next() {
+            if started.elapsed() > MARKER_TIMEOUT {
+                return Err(Error::Transaction(format!(
+                    "partition {partition} of topic {topic} has not taken the commit"
+                )));
+            }
+            std::thread::sleep(started.elapsed() / 4);
+            let mut ends = TopicPartitionList::new();
+            for (topic, partition) in awaited.keys() {
+                ends.add_partition_offset(topic, *partition, Offset::End).map_err(failed)?;
+            }
+            native::find_ends(&self.client, &mut ends, MARKER_TIMEOUT / 10);
+            let end = |topic, partition| ends.find_partition(topic, partition)?.offset().to_raw();
+            awaited.retain(|(topic, partition), last| end(topic, *partition) <= Some(*last + 1));
+        }
+        Ok(())
     }
 }
 

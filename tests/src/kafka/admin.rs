@@ -53,7 +53,10 @@ impl Kafka {
     /// The offset after each partition's last record, committed or not.
     pub fn end_offsets(&self, topic: &str) -> Vec<i64> {
         let end = |id| Some(self.admin().inner().fetch_watermarks(topic, id, ATTEMPT).ok()?.1);
-        self.partitions(topic, |partition| eventually("a partition's end offset", || end(partition.id())))
+        // Each attempt asks for the leaders again, since the client would keep a new topic's first answer.
+        eventually("the end offsets", || {
+            self.partitions(topic, |it| end(it.id())).into_iter().collect::<Option<_>>()
+        })
     }
 
     /// How many records the topic has taken, committed or not. Far quicker than reading them.
