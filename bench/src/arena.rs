@@ -4,12 +4,18 @@ use std::time::Duration;
 
 use outboxd_tests::{Authority, Connect, Kafka, Postgres, cpu_time};
 
+use crate::network::Network;
+
 pub(crate) struct Arena {
     worker: Option<Connect>,
     pub(crate) postgres: Postgres,
     pub(crate) kafka: Kafka,
     pub(crate) authority: Authority,
     pub(crate) tweaks: Tweaks,
+    /// Or why there is none, so that Postgres is reached over loopback.
+    pub(crate) network: anyhow::Result<Network>,
+    /// `None` is the version that the scripts choose.
+    version: Option<u32>,
 }
 
 /// Settings to try on top of the usual ones.
@@ -29,13 +35,8 @@ fn property(text: &str) -> Result<(String, String), &'static str> {
 
 impl Arena {
     pub(crate) fn start(tweaks: Tweaks) -> Self {
-        let authority = Authority::default();
-        let postgres = Postgres::builder()
-            .setting("autovacuum", "off")
-            .setting("log_replication_commands", "on")
-            .setting("log_line_prefix", "%n ")
-            .start();
-        postgres.enable_tls(&authority, "127.0.0.1");
+        let (authority, network) = (Authority::default(), Network::create());
+        let postgres = start_postgres(None, network.as_ref().ok(), &authority);
         let kafka = Kafka::builder()
             .listener("SSL")
             .tls(&authority)
@@ -47,7 +48,13 @@ impl Arena {
             .property("broker.heartbeat.interval.ms", "2000")
             .property("log.segment.delete.delay.ms", "0")
             .start();
-        Self { worker: None, postgres, kafka, authority, tweaks }
+        Self { worker: None, postgres, kafka, authority, tweaks, network, version: None }
+    }
+
+    pub(crate) fn use_postgres(&mut self, version: Option<u32>) {
+        if std::mem::replace(&mut self.version, version) != version {
+            self.postgres = start_postgres(version, self.network.as_ref().ok(), &self.authority);
+        }
     }
 
     /// The one Connect worker, which stays warm from run to run.
@@ -60,10 +67,10 @@ impl Arena {
         self.worker = None;
     }
 
-    /// All of Postgres's processes, past and present, and the broker.
+    /// All of Postgres's processes, past and present, and the broker. The backends of a running pgbench do not count.
     pub(crate) fn cpu(&self) -> (Duration, Duration) {
         let processes =
-            self.postgres.admin().column("SELECT pid FROM pg_stat_activity WHERE pid <> pg_backend_pid()");
+            self.postgres.admin().column("SELECT pid FROM pg_stat_activity WHERE pid <> pg_backend_pid() AND application_name <> 'pgbench'");
         let pids = processes.iter().map(|pid| pid.parse().unwrap()).chain([self.postgres.pid()]);
         (pids.filter_map(cpu_time).sum(), cpu_time(self.kafka.pid(1)).unwrap())
     }
@@ -75,4 +82,20 @@ impl Arena {
         let line = log.lines().rfind(request).expect("nothing streamed from the slot");
         Duration::from_secs_f64(line.split(' ').next().unwrap().parse().unwrap())
     }
+}
+
+fn start_postgres(version: Option<u32>, network: Option<&Network>, authority: &Authority) -> Postgres {
+    let mut builder = Postgres::builder()
+        .setting("autovacuum", "off")
+        .setting("log_replication_commands", "on")
+        .setting("log_line_prefix", "%n ");
+    if let Some(version) = version {
+        builder = builder.version(version);
+    }
+    if let Some(network) = network {
+        builder = builder.on_host(network.pid(), network.address(Duration::ZERO));
+    }
+    let postgres = builder.start();
+    postgres.enable_tls(authority, &postgres.host);
+    postgres
 }

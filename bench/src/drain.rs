@@ -12,7 +12,7 @@ use rdkafka::consumer::{BaseConsumer, Consumer};
 use rdkafka::{Offset, TopicPartitionList};
 
 use crate::arena::Arena;
-use crate::relays::{FOR_LATENCY, FOR_THROUGHPUT, Links, Running, Usage, adopting, tuned};
+use crate::relays::{FOR_LATENCY, FOR_THROUGHPUT, Links, Running, Usage, adopting, as_init_writes, tuned};
 use crate::results::{Figures, Measure};
 use crate::scenarios::Contestant;
 use crate::workload::{Backlog, PUBLICATION, unique_name};
@@ -46,9 +46,8 @@ pub(crate) fn run(arena: &mut Arena, backlog: &Backlog, contestant: Contestant) 
         Scraped => race.relay(|_| Running::scraped(outboxd)),
         Marking => {
             race.marks = true;
-            race.relay(|_| {
-                Running::outboxd(&outboxd.outbox(r#"after_publish = { set = "published_at = now()" }"#))
-            })
+            let config = as_init_writes(outboxd, backlog);
+            race.relay(|_| Running::outboxd(&config))
         }
         Backfill => {
             race.clock = Clock::Launch;

@@ -14,7 +14,7 @@ use rdkafka::Message;
 
 use crate::arena::Arena;
 use crate::drain::{now, poller};
-use crate::relays::{FOR_LATENCY, Links, Running, adopting, tuned};
+use crate::relays::{FOR_LATENCY, Links, Running, adopting, as_init_writes, tuned};
 use crate::results::{Figures, Measure};
 use crate::scenarios::Contestant;
 use crate::workload::{Backlog, committed};
@@ -33,7 +33,8 @@ pub(crate) fn run(
     let (f, links, slot) = (&backlog.fixture, Links::new(arena, backlog), backlog.copy_slot());
     let (outboxd, debezium) =
         (adopting(links.outboxd(arena, backlog, &slot), &slot), links.debezium(backlog, &slot));
-    let running = match contestant {
+    let mut running = match contestant {
+        Contestant::Marking => Running::outboxd(&as_init_writes(outboxd, backlog)),
         Contestant::ExactlyOnce => Running::outboxd(&outboxd.set("delivery", "exactly-once")),
         Contestant::DebeziumTuned => Running::debezium(arena, &slot, &tuned(debezium, FOR_LATENCY, arena)),
         Contestant::DebeziumDefault => Running::debezium(arena, &slot, &debezium),
@@ -46,7 +47,8 @@ pub(crate) fn run(
     let (mut reader, mut arrivals) = (f.kafka.reader(Isolation::ReadCommitted), Vec::new());
     reader.read(&backlog.topics);
     let (expected, arrived) = (AtomicUsize::new(0), Cell::new(0));
-    let commits = thread::scope(|scope| {
+    let (commits, cpu) = thread::scope(|scope| {
+        let meter = scope.spawn(|| meter(arena, &mut running, rate, seconds));
         let writer = scope.spawn(|| {
             let commits = write(backlog, rate, LEAD_IN.as_secs() + seconds);
             expected.store(commits.len(), Relaxed);
@@ -61,7 +63,7 @@ pub(crate) fn run(
             arrivals.push((now(), message.detach()));
             arrived.set(arrivals.len());
         });
-        writer.join().expect("pgbench failed")
+        (writer.join().expect("pgbench failed"), meter.join().unwrap())
     });
     assert_eq!(arrivals.len(), commits.len(), "events that came and events that were committed");
     running.stop();
@@ -84,8 +86,24 @@ pub(crate) fn run(
         (Measure::P50, percentile(&mut to_consumer, 50)),
         (Measure::P99, percentile(&mut to_consumer, 99)),
     ]);
+    figures.extend(cpu);
     figures.extend(contestant.is_ours().then(|| (Measure::ProducerP99, percentile(&mut to_producer, 99))));
     figures
+}
+
+/// The CPU that an event takes, from the end of the lead-in until a second before the load ends.
+fn meter(arena: &mut Arena, running: &mut Running, rate: u32, seconds: u64) -> [(Measure, f64); 2] {
+    let mut sample = |wait| {
+        thread::sleep(wait);
+        (now(), running.usage(arena).cpu, arena.cpu().0)
+    };
+    let (began, own_before, postgres_before) = sample(LEAD_IN);
+    let (ended, own, postgres) = sample(Duration::from_secs(seconds - 1));
+    let each = |used: Duration| used.as_secs_f64() * 1e6 / (f64::from(rate) * (ended - began).as_secs_f64());
+    [
+        (Measure::Cpu, each(own - own_before)),
+        (Measure::PostgresCpu, each(postgres.saturating_sub(postgres_before))),
+    ]
 }
 
 /// In milliseconds.

@@ -3,7 +3,9 @@
 mod arena;
 mod client;
 mod drain;
+mod idle;
 mod latency;
+mod network;
 mod relays;
 mod report;
 mod results;
@@ -49,7 +51,7 @@ struct Options {
     #[arg(long, conflicts_with = "percent", value_parser = value_parser!(u64).range(1..=100_000_000))]
     events: Option<u64>,
     /// Length of a latency run
-    #[arg(long, default_value_t = 20, default_value_if("quick", "true", "5"), value_parser = value_parser!(u64).range(1..=3600))]
+    #[arg(long, default_value_t = 20, default_value_if("quick", "true", "5"), value_parser = value_parser!(u64).range(2..=3600))]
     seconds: u64,
     /// Events that warm up the broker and the Connect worker first; 0 skips all warming up
     #[arg(long, value_name = "EVENTS", default_value_t = 500_000)]
@@ -69,7 +71,7 @@ struct Options {
 
 /// A run this long averages out the noise by itself.
 const LONG_RUN_EVENTS: u64 = 5_000_000;
-const QUICK: [&str; 5] = ["drain", "latency-100", "latency-2000", "start", "marking"];
+const QUICK: [&str; 6] = ["drain", "small-transactions", "latency-100", "latency-2000", "start", "marking"];
 
 impl Options {
     fn selection(&self) -> Vec<(&'static Scenario, Vec<Contestant>)> {
@@ -123,6 +125,7 @@ fn measure(options: &Options, path: &Path) -> Result<bool> {
     let mut all_ran = true;
     for (scenario, contestants) in selection {
         let (workload, mut kept) = (options.workload(scenario), None);
+        arena.use_postgres(workload.postgres);
         let repeat = if workload.events < LONG_RUN_EVENTS { options.repeat } else { 1 };
         // Contestants take turns, so that a slow spell of the machine hits them all.
         for &contestant in (0..repeat).flat_map(|_| &contestants) {
@@ -131,6 +134,7 @@ fn measure(options: &Options, path: &Path) -> Result<bool> {
                 Kind::Drain => drain::run(&mut arena, backlog, contestant),
                 Kind::FirstEvent => drain::first_event(&mut arena, backlog, contestant),
                 Kind::Latency(rate) => latency::run(&mut arena, backlog, contestant, rate, options.seconds),
+                Kind::Idle => idle::run(&mut arena, backlog, options.seconds),
             }));
             all_ran &= outcome.is_ok();
             if outcome.is_err() && contestant.is_debezium() {
@@ -196,6 +200,10 @@ fn setting(arena: &Arena) -> String {
             .value::<String>("SELECT split_part(current_setting('server_version'), ' ', 1)"),
         outboxd_tests::java_versions(),
     );
+    setting += &match &arena.network {
+        Ok(_) => " Postgres is in a network namespace, behind a veth pair.".to_owned(),
+        Err(why) => format!(" **Postgres is on loopback**, since no network namespace could be made: {why}."),
+    };
     let Tweaks { outboxd, debezium } = &arena.tweaks;
     if !(outboxd.is_empty() && debezium.is_empty()) {
         setting += &format!(" Tweaks: outboxd {outboxd:?}, Debezium {debezium:?}.");

@@ -12,6 +12,7 @@ use crate::workload::{Backlog, PUBLICATION};
 
 /// The way to both servers that a workload asks for.
 pub(crate) struct Links {
+    postgres_host: String,
     postgres_port: u16,
     postgres_tls: Vec<(&'static str, String)>,
     brokers: String,
@@ -22,6 +23,7 @@ pub(crate) struct Links {
 impl Links {
     pub(crate) fn new(arena: &Arena, backlog: &Backlog) -> Self {
         let mut links = Self {
+            postgres_host: arena.postgres.host.clone(),
             postgres_port: arena.postgres.port,
             postgres_tls: vec![("sslmode", "disable".into())],
             brokers: arena.kafka.brokers(),
@@ -32,11 +34,17 @@ impl Links {
             let root = arena.authority.root.display().to_string();
             links.postgres_tls = vec![("sslmode", "verify-full".into()), ("sslrootcert", root.clone())];
             (links.brokers, links.root) = (arena.kafka.listener("SSL"), Some(root));
-        } else if !backlog.workload.round_trip.is_zero() {
-            let (postgres, kafka) = (arena.postgres.proxy(), arena.kafka.proxy());
-            (links.postgres_port, links.brokers) = (postgres.port(), kafka.address());
-            links._proxies = vec![postgres, kafka];
-            links._proxies.iter().for_each(|proxy| proxy.delay(backlog.workload.round_trip));
+        } else if let round_trip = backlog.workload.round_trip
+            && !round_trip.is_zero()
+        {
+            let kafka = arena.kafka.proxy();
+            links.brokers = kafka.address();
+            links._proxies.push(kafka);
+            match &arena.network {
+                Ok(network) => links.postgres_host = network.address(round_trip),
+                Err(_) => links.postgres_port = links._proxies.push_mut(arena.postgres.proxy()).port(),
+            }
+            links._proxies.iter().for_each(|proxy| proxy.delay(round_trip));
         }
         links
     }
@@ -44,7 +52,8 @@ impl Links {
     pub(crate) fn postgres_url(&self, backlog: &Backlog) -> String {
         let query: Vec<_> = self.postgres_tls.iter().map(|(name, value)| format!("{name}={value}")).collect();
         format!(
-            "postgres://postgres@127.0.0.1:{}/{}?{}",
+            "postgres://postgres@{}:{}/{}?{}",
+            self.postgres_host,
             self.postgres_port,
             backlog.fixture.name,
             query.join("&")
@@ -76,6 +85,7 @@ impl Links {
         set("topic.prefix", slot);
         set("publication.name", PUBLICATION);
         set("publication.autocreate.mode", "disabled");
+        set("database.hostname", &self.postgres_host);
         set("database.port", &self.postgres_port.to_string());
         self.postgres_tls.iter().for_each(|(name, value)| set(&format!("database.{name}"), value));
         set("producer.override.bootstrap.servers", &self.brokers);
@@ -123,6 +133,20 @@ pub(crate) fn tuned(mut config: Value, goal: &[(&str, &str)], arena: &Arena) -> 
         config[name] = json!(value);
     }
     config
+}
+
+/// Gives the last outbox the settings that `outboxd init` writes for the standard table, which include marking.
+pub(crate) fn as_init_writes(config: Config, backlog: &Backlog) -> Config {
+    let written = backlog.written_by_init.get_or_init(|| {
+        let (f, blank) = (&backlog.fixture, Config::parse("", &backlog.fixture.dir));
+        let answers = ["--postgres", &f.db.url(), "--kafka", &f.kafka.brokers(), "--table=outbox"];
+        let written = blank.json(&[&["init", "--force"][..], &answers].concat());
+        let text = fs::read_to_string(written["file"].as_str().unwrap()).unwrap();
+        let settings = text.split_once("[[outbox]]").unwrap().1.lines();
+        settings.filter(|line| !line.starts_with("table")).collect::<Vec<_>>().join("\n")
+    });
+    assert!(written.contains("after_publish"), "init wrote no marking:\n{written}");
+    config.outbox(written)
 }
 
 pub(crate) fn adopting(config: Config, slot: &str) -> Config {

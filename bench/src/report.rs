@@ -13,7 +13,12 @@ pub(crate) fn markdown(runs: &[Run]) -> String {
         settings.into_iter().collect::<Vec<_>>().join("\n"),
         "Figures are medians, with the lowest and highest in brackets.\n".to_owned(),
         figures(runs, |kind| kind == Kind::Drain, &[Rate, Cpu, PostgresCpu, BrokerCpu, Memory]),
-        figures(runs, |kind| matches!(kind, Kind::Latency(_)), &[P99, P50, ProducerP99, Rate]),
+        figures(
+            runs,
+            |kind| matches!(kind, Kind::Latency(_)),
+            &[P99, P50, ProducerP99, Rate, Cpu, PostgresCpu],
+        ),
+        figures(runs, |kind| kind == Kind::Idle, &[Statements, CpuShare, PostgresCpuShare]),
         figures(runs, |kind| kind == Kind::FirstEvent, &[FirstEvent]),
         against_targets(runs),
     ];
@@ -66,10 +71,11 @@ fn figures(runs: &[Run], wanted: fn(Kind) -> bool, measures: &[Measure]) -> Stri
 fn against_targets(runs: &[Run]) -> String {
     let (mut rows, all) = (Vec::new(), targets::all());
     for target in &all {
-        let Some(value) = target.measured(runs) else { continue };
+        let Some((value, worst)) = target.measured(runs) else { continue };
         let (scenario, contestant, measure) = target.figure;
         let over = match target.over {
             Some((other, rival, _)) if other == scenario => format!(" ÷ {}", rival.label()),
+            Some((other, rival, _)) if rival != contestant => format!(" ÷ {} in {other}", rival.label()),
             Some((other, ..)) => format!(" ÷ the same in {other}"),
             None => String::new(),
         };
@@ -79,19 +85,32 @@ fn against_targets(runs: &[Run]) -> String {
             Bound::AtLeast(bound) => format!("at least {}", ratio(bound)),
             Bound::AtMost(bound) => format!("at most {}", ratio(bound)),
         };
-        let verdict = if target.is_met_by(value) { "yes" } else { "**no**" };
+        let verdict = if target.is_met_by(value, worst) { "yes" } else { "**no**" };
         let what = format!("{}{over}", contestant.label());
-        rows.push(vec![scenario.into(), measure.heading().into(), what, ratio(value), bound, verdict.into()]);
+        rows.push(vec![
+            scenario.into(),
+            measure.heading().into(),
+            what,
+            ratio(value),
+            ratio(worst),
+            bound,
+            verdict.into(),
+        ]);
     }
-    let table = table(&["scenario", "measure", "of", "measured", "target", "met"], &rows);
+    let table = table(&["scenario", "measure", "of", "median", "worst", "target", "met"], &rows);
     format!("{table}\n{} of {} targets were measured.\n", rows.len(), all.len())
 }
 
 /// Bars for the headline figures, one panel each.
 pub(crate) fn svg(runs: &[Run]) -> String {
     use Contestant::*;
-    const PANELS: [(&str, Measure, &str); 4] = [
-        ("drain", Measure::Rate, "Backlog drain, events a second (more is better)"),
+    const PANELS: [(&str, Measure, &str); 5] = [
+        ("drain", Measure::Rate, "Backlog of 10 rows a transaction, events a second (more is better)"),
+        (
+            "small-transactions",
+            Measure::Rate,
+            "Backlog of one row a transaction, events a second (more is better)",
+        ),
         ("drain", Measure::Cpu, "Own CPU, µs an event (less is better)"),
         ("drain", Measure::Memory, "Peak memory, MiB (less is better)"),
         ("latency-2000", Measure::P99, "Commit to consumer at 2,000 events/s, p99 ms (less is better)"),
@@ -152,7 +171,10 @@ mod tests {
             "{report}"
         );
         assert!(report.contains("| Debezium, tuned | 3 (1 failed) | 40,000 (30,000–50,000) |"), "{report}");
-        assert!(report.contains("| outboxd ÷ Debezium, tuned | 2.50 | at least 3.00 | **no** |"), "{report}");
+        assert!(
+            report.contains("| outboxd ÷ Debezium, tuned | 2.50 | 1.80 | at least 3.00 | **no** |"),
+            "{report}"
+        );
         assert!(report.contains("\n1 of "), "{report}");
     }
 

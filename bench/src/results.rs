@@ -24,6 +24,9 @@ pub(crate) enum Measure {
     /// The part of the way that is outboxd's own, and not the broker's or the consumer's.
     ProducerP99,
     FirstEvent,
+    Statements,
+    CpuShare,
+    PostgresCpuShare,
 }
 
 impl Measure {
@@ -38,6 +41,9 @@ impl Measure {
             Self::P99 => "p99 ms",
             Self::ProducerP99 => "p99 ms to the producer",
             Self::FirstEvent => "ms to first event",
+            Self::Statements => "statements/s",
+            Self::CpuShare => "own CPU, % of a core",
+            Self::PostgresCpuShare => "Postgres CPU, % of a core",
         }
     }
 }
@@ -90,7 +96,7 @@ impl<'a> Series<'a> {
         Self(runs.filter(|run| run.contestant == contestant && Some(run.events) == events).collect())
     }
 
-    fn sorted(&self, measure: Measure) -> Vec<f64> {
+    pub(crate) fn sorted(&self, measure: Measure) -> Vec<f64> {
         let mut values: Vec<_> = self.0.iter().filter_map(|run| run.figures.get(&measure).copied()).collect();
         values.sort_by(f64::total_cmp);
         values

@@ -15,7 +15,7 @@ pub(crate) enum Contestant {
     ExactlyOnce,
     /// outboxd with /metrics fetched every second
     Scraped,
-    /// outboxd setting published_at
+    /// outboxd as `init` configures it, setting published_at
     Marking,
     /// outboxd's first start on a full table
     Backfill,
@@ -79,6 +79,7 @@ pub(crate) enum Kind {
     FirstEvent,
     /// At this many events a second.
     Latency(u32),
+    Idle,
 }
 
 pub(crate) struct Scenario {
@@ -94,6 +95,7 @@ pub(crate) struct Scenario {
 pub(crate) const ALL: &[Scenario] = {
     const STANDARD: Workload = Workload::STANDARD;
     const VARIANT: Workload = Workload { events: 300_000, ..STANDARD };
+    const SMALL: Workload = Workload { events: 500_000, rows_per_transaction: 1, ..STANDARD };
     const DUEL: &[Contestant] = &[Outboxd, DebeziumTuned];
     const TRIO: &[Contestant] = &[Outboxd, DebeziumTuned, PgRecvlogical];
     const LIVE: &[Contestant] = &[Outboxd, ExactlyOnce, DebeziumTuned, DebeziumDefault, Poller];
@@ -106,12 +108,16 @@ pub(crate) const ALL: &[Scenario] = {
     &[
         drain("drain", "400-byte jsonb, 10 rows a transaction, 10,000 keys, 12 partitions", STANDARD,
             &[Outboxd, ExactlyOnce, Scraped, Replay, Verify, DebeziumTuned, DebeziumDefault, PgRecvlogical, Decoding, Backfill]),
+        drain("small-transactions", "1 row a transaction", SMALL, TRIO),
         live("latency-100", "100 events a second", Kind::Latency(100), LIVE),
+        live("latency-200", "200 events a second", Kind::Latency(200), &[Outboxd, Marking, DebeziumTuned]),
         live("latency-2000", "2,000 events a second", Kind::Latency(2000), LIVE),
+        live("idle", "no events", Kind::Idle, &[Marking]),
+        Scenario { workload: Workload { events: 100, tables: 200, ..STANDARD }, ..live("idle-200", "no events in 200 tables", Kind::Idle, &[Marking]) },
         live("start", "a cold process to its first event", Kind::FirstEvent, DUEL),
-        drain("marking", "rows are marked as published", Workload { events: 200_000, ..STANDARD }, &[Marking, Poller]),
+        drain("marking", "rows are marked as published", VARIANT, &[Marking, DebeziumTuned, Poller]),
+        drain("marking-partitions", "the same in a table of 1,000 partitions", Workload { table_partitions: 1000, ..VARIANT }, &[Marking]),
         drain("client", "one connection, one commit an event", Workload { events: 10_000, ..STANDARD }, &[Enqueue, Consume]),
-        drain("small-transactions", "1 row a transaction", Workload { events: 100_000, rows_per_transaction: 1, ..STANDARD }, TRIO),
         drain("large-transactions", "100,000 rows a transaction", Workload { rows_per_transaction: 100_000, ..VARIANT }, DUEL),
         drain("one-transaction", "all rows in one transaction", Workload { rows_per_transaction: 1_000_000, ..STANDARD }, TRIO),
         drain("payload-100", "100-byte payloads", Workload { bytes: 100, ..VARIANT }, DUEL),
@@ -121,7 +127,10 @@ pub(crate) const ALL: &[Scenario] = {
         drain("envelope", "key from a JSON path, payload in an envelope", Workload { envelope: true, ..VARIANT }, DUEL),
         drain("tls", "TLS to Postgres and to Kafka", Workload { tls: true, ..VARIANT }, DUEL),
         drain("busy", "4 rows in another table for each event", Workload { other_rows: 4, ..VARIANT }, DUEL),
-        drain("round-trip", "5 ms more to Postgres and to Kafka, through a proxy", Workload { round_trip: Duration::from_millis(5), ..VARIANT }, DUEL),
+        drain("round-trip-1", "1 ms more to Postgres and to Kafka", Workload { round_trip: Duration::from_millis(1), ..VARIANT }, DUEL),
+        drain("round-trip-20", "20 ms more to Postgres and to Kafka", Workload { round_trip: Duration::from_millis(20), ..VARIANT }, DUEL),
+        drain("postgres-18", "drain on Postgres 18", Workload { postgres: Some(18), ..STANDARD }, DUEL),
+        drain("postgres-18-small", "small-transactions on Postgres 18", Workload { postgres: Some(18), ..SMALL }, DUEL),
         drain("payload-4k", "4 kB payloads", Workload { events: 50_000, bytes: 4000, ..STANDARD }, DUEL),
         drain("payload-100k", "100 kB payloads", Workload { events: 2000, bytes: 100_000, ..STANDARD }, DUEL),
         drain("backfill", "five times the rows of drain", Workload { events: 5_000_000, ..STANDARD }, &[Outboxd, Backfill]),

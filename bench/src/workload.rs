@@ -1,5 +1,6 @@
 //! Backlogs: rows in the table and in WAL, behind a slot that each contestant gets a copy of.
 
+use std::sync::OnceLock;
 use std::time::Duration;
 
 use outboxd_tests::{Checker, Fixture};
@@ -22,6 +23,12 @@ pub(crate) struct Workload {
     pub(crate) other_rows: u64,
     /// Added to the links to Postgres and to Kafka.
     pub(crate) round_trip: Duration,
+    /// The outbox is partitioned by `created_at`, and its rows fill the newest of these partitions.
+    pub(crate) table_partitions: u32,
+    /// Outboxes, of which all but the first stay empty.
+    pub(crate) tables: u32,
+    /// A major version other than the one that the scripts choose.
+    pub(crate) postgres: Option<u32>,
 }
 
 impl Workload {
@@ -36,7 +43,29 @@ impl Workload {
         tls: false,
         other_rows: 0,
         round_trip: Duration::ZERO,
+        table_partitions: 0,
+        tables: 1,
+        postgres: None,
     };
+
+    pub(crate) fn further_tables(&self) -> impl Iterator<Item = String> {
+        (1..self.tables).map(|number| format!("outbox_{number}"))
+    }
+
+    /// Replaces the standard table by one with a partition for each day up to that of the rows.
+    fn partitioning(&self) -> String {
+        format!(
+            "ALTER TABLE outbox RENAME TO plain;
+             CREATE TABLE outbox (LIKE plain INCLUDING DEFAULTS, PRIMARY KEY (id, created_at)) PARTITION BY RANGE (created_at);
+             DROP TABLE plain;
+             CREATE INDEX ON outbox (created_at) WHERE published_at IS NULL;
+             DO $$ BEGIN FOR day IN 1..{} LOOP
+                 EXECUTE format('CREATE TABLE day_%s PARTITION OF outbox FOR VALUES FROM (%L) TO (%L)',
+                     day, date '2026-01-02' - day, date '2026-01-03' - day);
+             END LOOP; END $$",
+            self.table_partitions
+        )
+    }
 
     pub(crate) fn partitions(&self) -> i32 {
         if self.topics == 1 { 12 } else { 1 }
@@ -98,6 +127,7 @@ pub(crate) struct Backlog {
     pub(crate) topics: Vec<String>,
     pub(crate) start_lsn: String,
     pub(crate) end_lsn: String,
+    pub(crate) written_by_init: OnceLock<String>,
     checker: Checker,
 }
 
@@ -109,9 +139,18 @@ impl Backlog {
         if workload.bytea {
             db.execute("ALTER TABLE outbox ALTER payload TYPE bytea USING NULL");
         }
+        if workload.table_partitions > 0 {
+            db.execute(&workload.partitioning());
+        }
         db.execute(&format!(
-            "CREATE TABLE other (note text); CREATE PUBLICATION {PUBLICATION} FOR TABLE outbox WITH (publish = 'insert')"
+            "CREATE TABLE other (note text);
+             CREATE PUBLICATION {PUBLICATION} FOR TABLE outbox WITH (publish = 'insert', publish_via_partition_root = true)"
         ));
+        for table in workload.further_tables() {
+            db.execute(&format!(
+                "CREATE TABLE {table} (LIKE outbox INCLUDING ALL); ALTER PUBLICATION {PUBLICATION} ADD TABLE {table}"
+            ));
+        }
         let start_lsn = db.value(&format!(
             "SELECT lsn FROM pg_create_logical_replication_slot('{ORIGINAL_SLOT}', 'pgoutput')"
         ));
@@ -123,7 +162,7 @@ impl Backlog {
         // Leaves no writing for the timed part.
         db.execute("VACUUM ANALYZE outbox");
         db.execute("CHECKPOINT");
-        Self { workload, fixture, topics, start_lsn, end_lsn, checker }
+        Self { workload, fixture, topics, start_lsn, end_lsn, written_by_init: OnceLock::new(), checker }
     }
 
     /// Empty topics, and no slot but the original.

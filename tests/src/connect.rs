@@ -88,7 +88,7 @@ impl Fixture {
     pub fn debezium_config(&self) -> Value {
         json!({
             "connector.class": "io.debezium.connector.postgresql.PostgresConnector",
-            "database.hostname": LOOPBACK,
+            "database.hostname": self.postgres.host,
             "database.port": self.postgres.port.to_string(),
             "database.user": "postgres",
             "database.password": "unused",

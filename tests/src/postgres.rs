@@ -15,6 +15,7 @@ use crate::{Authority, Database, Process, Proxy, Scratch, Session, Signal, event
 /// A handle on a server. One that a test started is stopped with its last handle.
 #[derive(Clone)]
 pub struct Postgres {
+    pub host: String,
     pub port: u16,
     own: Option<Arc<Server>>,
 }
@@ -22,6 +23,7 @@ pub struct Postgres {
 struct Server {
     process: Mutex<Option<Process>>,
     version: Option<u32>,
+    namespace: Option<u32>,
     scratch: Scratch,
 }
 
@@ -30,6 +32,7 @@ pub struct PostgresBuilder {
     version: Option<u32>,
     settings: String,
     primary: Option<String>,
+    remote: Option<(u32, String)>,
 }
 
 impl PostgresBuilder {
@@ -39,18 +42,34 @@ impl PostgresBuilder {
         self
     }
 
+    /// Runs it in the network namespace of a process, where it has this address and trusts its neighbours.
+    pub fn on_host(mut self, pid: u32, address: String) -> Self {
+        self.remote = Some((pid, address));
+        self.setting("listen_addresses", "*")
+    }
+
     pub fn setting(mut self, name: &str, value: &str) -> Self {
         self.settings += &format!("{name} = '{}'\n", value.replace('\'', "''"));
         self
     }
 
     pub fn start(self) -> Postgres {
-        let server = Server { process: Mutex::default(), version: self.version, scratch: Scratch::default() };
+        let (namespace, host) = self.remote.unzip();
+        let server = Server {
+            process: Mutex::default(),
+            version: self.version,
+            namespace,
+            scratch: Scratch::default(),
+        };
         let port = free_port();
         run(server.script("postgres-init").arg(server.dir()).arg(port.to_string()).args(self.primary));
         let file = OpenOptions::new().append(true).open(server.dir().join("data/postgresql.conf"));
         file.unwrap().write_all(self.settings.as_bytes()).unwrap();
-        let postgres = Postgres { port, own: Some(Arc::new(server)) };
+        if namespace.is_some() {
+            fs::write(server.dir().join("data/pg_hba.conf"), "host all,replication all samenet trust\n")
+                .unwrap();
+        }
+        let postgres = Postgres { host: host.unwrap_or(LOOPBACK.into()), port, own: Some(Arc::new(server)) };
         postgres.start_again();
         postgres
     }
@@ -59,6 +78,10 @@ impl PostgresBuilder {
 impl Server {
     fn script(&self, subcommand: &str) -> Command {
         let mut command = server_script(subcommand);
+        if let Some(pid) = self.namespace {
+            let script = std::mem::replace(&mut command, Command::new("nsenter"));
+            command.args(["--net", "--target", &pid.to_string()]).arg(script.get_program()).arg(subcommand);
+        }
         if let Some(version) = self.version {
             command.env("OUTBOXD_PG_VERSION", version.to_string()).env_remove("OUTBOXD_PG_BIN");
         }
@@ -89,7 +112,11 @@ impl Postgres {
             .expect(r#"DATABASE_URL is not set: use scripts/test, or eval "$(scripts/services up)""#);
         let port = url.strip_prefix("postgres://postgres@127.0.0.1:").and_then(|rest| rest.split('/').next());
         let port = port.and_then(|port| port.parse().ok());
-        Self { port: port.expect("DATABASE_URL is not that of scripts/services"), own: None }
+        Self {
+            host: LOOPBACK.into(),
+            port: port.expect("DATABASE_URL is not that of scripts/services"),
+            own: None,
+        }
     }
 
     /// A server of this test's own.
@@ -112,7 +139,7 @@ impl Postgres {
 
     /// `host:port`
     pub fn address(&self) -> String {
-        format!("{LOOPBACK}:{}", self.port)
+        format!("{}:{}", self.host, self.port)
     }
 
     pub fn database(&self, name: &str) -> Database {
