@@ -3,9 +3,10 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use outboxd_decoder::Lsn;
-use outboxd_engine::Progress;
+use outboxd_engine::{Progress, Settings};
 
-use crate::events::{ILLEGAL_TOPIC, Id};
+use crate::events::{ILLEGAL_TOPIC, Id, Row};
+use crate::faults::Fault;
 use crate::world::{Request, Status, World};
 
 pub(crate) type Promise = Result<(), String>;
@@ -51,16 +52,37 @@ impl World {
     /// Checks an event that consumers are about to see.
     pub(crate) fn may_deliver(&self, id: Id) -> Promise {
         require(!self.rows[id].is_filtered, || format!("event {id} was sent, and the filter leaves it out"))?;
-        let may_repeat = !self.settings.exactly_once && self.restarts + self.faults.struck.len() > 0;
+        // A clean stop repeats nothing.
+        let is_harmless = |fault: &Fault| matches!(fault, Fault::Rollout | Fault::LockedRow | Fault::Amnesia);
+        let may_repeat =
+            !self.settings.exactly_once && (self.failures > 0 || !self.faults.struck.iter().all(is_harmless));
         require(may_repeat || !self.kafka.delivered.contains(&id), || {
             format!("event {id} was delivered twice")
+        })
+    }
+
+    /// Checks a record that is sent outside any transaction. One failure to fence is no reason to do without.
+    pub(crate) fn may_go_unfenced(&self, topic: &str) -> Promise {
+        require(!self.kafka.topics[topic].is_compacted || self.kafka.failed_fences > 1, || {
+            format!("a record went to compacted topic {topic}, and no former leader was fenced")
+        })
+    }
+
+    /// The watchdog tells a server that is slow from one that will never answer.
+    pub(crate) fn may_give_up(&self, trouble: &str) -> Promise {
+        let is_slow = |fault: &&Fault| matches!(fault, Fault::SlowRequest | Fault::SlowReply);
+        let has_cause = self.faults.struck.iter().any(|fault| matches!(fault, Fault::Hang | Fault::Freeze))
+            || self.faults.struck.iter().filter(is_slow).count() > 2;
+        require(has_cause || !trouble.contains("no progress"), || {
+            format!("a leader was impatient: {trouble}")
         })
     }
 
     /// A leader that has acknowledged a hold sends nothing to its topics.
     pub(crate) fn respects_holds(&self, id: Id) -> Promise {
         let topic = self.rows[id].topic;
-        let is_held = self.postgres.holds.iter().any(|hold| hold.acknowledged && hold.covers(topic));
+        let mut holds = self.postgres.holds.iter().filter(|hold| hold.acknowledged);
+        let is_held = holds.any(|hold| hold.topics.as_ref().is_none_or(|held| held.contains(&topic.into())));
         require(!is_held, || format!("event {id} was sent to topic {topic}, which a replay holds"))
     }
 
@@ -76,7 +98,14 @@ impl World {
     /// An event makes room when it is released, a moment before that is stored. So the store can hold twice the limit.
     pub(crate) fn parking_is_bounded(&self) -> Promise {
         let (events, limit) = (self.postgres.parked.len() as u64, self.settings.max_parked_events);
-        require(events <= 2 * limit, || format!("{events} events are parked, and the limit is {limit}"))
+        require(events <= 2 * limit, || format!("{events} events are parked, and the limit is {limit}"))?;
+        let sizes = self.postgres.parked.values().map(|row| row.parked.event.tuple.len() as u64);
+        let (bytes, limit) = (sizes.sum::<u64>(), self.settings.max_parked_bytes);
+        // The event that reaches the limit may overshoot it.
+        let largest = self.rows.iter().map(|row| row.size as u64 + 100).max().unwrap_or(0);
+        require(bytes <= 2 * (limit + largest), || {
+            format!("{bytes} bytes are parked, and the limit is {limit}")
+        })
     }
 
     /// For one topic and key, first deliveries are in commit order, and a compacted topic ends with the newest.
@@ -128,6 +157,17 @@ impl World {
             .map_or(Ok(()), |blocker| Err(format!("event {id} overtook parked event {blocker} of its key")))
     }
 
+    /// One fault stays one fault: an event is queued only behind an earlier one of its own topic and key.
+    pub(crate) fn may_queue(&self, id: Id) -> Promise {
+        let row = &self.rows[id];
+        let is_ahead =
+            |other: &Row| other.key == row.key && [row.topic, ILLEGAL_TOPIC].contains(&other.topic);
+        require(
+            row.key.is_some() && self.postgres.parked.values().any(|it| is_ahead(&self.rows[it.id])),
+            || format!("event {id} was queued, and no event of its key is parked"),
+        )
+    }
+
     /// What is still to be done. Once the faults have stopped, this has to hold within a bound.
     pub(crate) fn has_drained(&self) -> Promise {
         let postgres = &self.postgres;
@@ -143,6 +183,24 @@ impl World {
             format!("the slot stands at {}, before {last}", postgres.confirmed)
         })?;
         require(postgres.slot_holder.is_some(), || "no relay leads".into())
+    }
+
+    /// What needs no operator: each event is sent or parked, and each hold is answered.
+    pub(crate) fn has_coped(&self) -> Promise {
+        require(self.postgres.holds.iter().all(|hold| hold.acknowledged), || "a hold has no answer".into())?;
+        let is_parked = |id| self.postgres.parked.values().any(|row| row.id == id);
+        let waiting = (0..self.rows.len()).find(|id| !self.is_done(*id) && !is_parked(*id));
+        waiting.map_or(Ok(()), |id| Err(format!("event {id} is neither in Kafka nor parked")))
+    }
+
+    /// Whether every event that cannot be sent may be parked.
+    pub(crate) fn can_cope(&self) -> bool {
+        let Settings { may_park, max_parked_events, max_parked_bytes, .. } = self.settings;
+        let bytes: usize = self.rows.iter().map(|row| row.size + 100).sum();
+        may_park
+            && max_parked_events > self.rows.len() as u64
+            && max_parked_bytes > bytes as u64
+            && self.kafka.topics.values().any(|topic| topic.exists)
     }
 
     pub(crate) fn all_is_sent(&self) -> Promise {

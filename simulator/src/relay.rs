@@ -32,7 +32,6 @@ pub(crate) async fn keep_running(machine: usize) {
                 stop.cancel();
             }
         }
-        world(|world| world.restarts += 1);
         sleep(millis(0..pick(&[100, 5_000]))).await;
     }
 }
@@ -73,8 +72,9 @@ impl Host for Models {
         Err(Error::Config("the model of Postgres never fails over".into()))
     }
 
-    async fn record_trouble(&self, _: Option<i64>, _: &str) -> Result<()> {
-        world(|world| world.restarts += 1);
+    async fn record_trouble(&self, _: Option<i64>, trouble: &str) -> Result<()> {
+        world(|world| world.check(world.may_give_up(trouble)));
+        world(|world| world.failures += 1);
         Session::open().await.map(drop)
     }
 }

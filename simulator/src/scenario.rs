@@ -9,6 +9,7 @@ use outboxd_engine::{Settings, State};
 
 use crate::events::{self, ILLEGAL_TOPIC, Row};
 use crate::faults::Faults;
+use crate::promises::Promise;
 use crate::runtime::{self, chance, millis, number, pick, sleep};
 use crate::trace::{self, trace};
 use crate::world::{Kafka, Partition, Postgres, Topic, World, world};
@@ -99,29 +100,37 @@ async fn direct(is_quiet: bool) {
 
     trace!("the faults stop");
     world(|world| world.faults.chances.clear());
-    runtime::spawn(None, operator::mend());
     let calm = runtime::elapsed();
+    if !is_quiet && chance(0.5) && world(|world| world.can_cope()) {
+        eventually(World::has_coped).await;
+    }
+    runtime::spawn(None, operator::mend());
     if is_quiet {
         sleep(QUIET_DELAY).await;
         world(|world| {
             world.check(world.all_is_sent().map_err(|why| format!("{why}, although nothing has gone wrong")))
         });
     }
-    while let Err(why) = world(|world| world.has_drained()) {
-        if runtime::elapsed() - calm > DRAIN {
-            return world(|world| world.violate(format!("{DRAIN:?} after the last fault, {why}")));
-        }
-        sleep(Duration::from_millis(500)).await;
-    }
+    eventually(World::has_drained).await;
     if world(|world| world.faults.may_linger()) {
         sleep(AFTERMATH.saturating_sub(runtime::elapsed() - calm)).await;
     }
     world(|world| {
         world.check(world.order_holds());
-        if is_quiet && world.restarts > 0 {
+        if is_quiet && world.failures > 0 {
             world.violate("a relay started afresh, although nothing had gone wrong".into());
         }
     });
+}
+
+async fn eventually(promise: fn(&World) -> Promise) {
+    let began = runtime::elapsed();
+    while let Err(why) = world(|world| promise(world)) {
+        if runtime::elapsed() - began > DRAIN {
+            return world(|world| world.violate(format!("after {DRAIN:?} without a fault, {why}")));
+        }
+        sleep(Duration::from_millis(500)).await;
+    }
 }
 
 /// The application commits the rows in bursts, over about this long.
@@ -211,5 +220,5 @@ fn draw_world(is_quiet: bool) -> World {
         };
         trace!("event {id}: topic {topic}, key {key:?}, {size} bytes{remark}");
     }
-    World { settings, shape, rows, postgres, kafka, faults, restarts: 0, violation: None }
+    World { settings, shape, rows, postgres, kafka, faults, failures: 0, violation: None }
 }

@@ -200,6 +200,9 @@ impl Transport for Producer {
     fn produce((this, topic): &Self::Topic, record: Outgoing<'_>, slot: usize) -> Result<(), String> {
         let id = record.headers.iter().find(|(name, _)| *name == "id").and_then(|(_, id)| parse_id(*id));
         let id = world(|world| broker::inspect(world, id, topic, record.key, record.value))?;
+        if this.0.sender.transactional_id.is_none() {
+            world(|world| world.check(world.may_go_unfenced(topic)));
+        }
         let (address, mut state) = ((*topic, record.partition), this.state());
         if let Some((_, reason)) = state.fatal {
             return Err(reason.to_owned());

@@ -2,12 +2,13 @@
 
 use std::collections::HashMap;
 use std::ops::RangeInclusive;
+use std::sync::Arc;
 
 use outboxd_base::{Error, Result};
 use outboxd_decoder::{Lsn, System, tuple};
 use outboxd_engine::alarms::Alarms;
 use outboxd_engine::parking::{Cause, Disposition, Parked, ParkedIndex, StoredEvent};
-use outboxd_engine::{KnownTopic, LeaderStore, Mark, Place, Requests, State, Write};
+use outboxd_engine::{KnownTopic, LeaderStore, Mark, Metrics, Place, Requests, State, Write};
 
 use super::Session;
 use crate::events::{Id, parse_id};
@@ -47,7 +48,7 @@ impl Store {
 }
 
 impl LeaderStore for Store {
-    async fn start_chores(&mut self, _: &State, _: &System, _: &Alarms) -> Result<()> {
+    async fn start_chores(&mut self, _: &State, _: &System, _: &Arc<Metrics>) -> Result<()> {
         self.read("starting the chores", |_| ()).await
     }
 
@@ -212,6 +213,9 @@ fn park(world: &mut World, events: Vec<Parked>) {
     for parked in events {
         let (id, seq) = (world.postgres.at(parked.event.place), parked.seq);
         trace!("parked event {id} as number {seq}: {}", parked.obstacle.reason);
+        if parked.obstacle.cause == Cause::Queued {
+            world.check(world.may_queue(id));
+        }
         if world.postgres.parked.insert(seq, ParkedRow { id, parked, request: None }).is_some() {
             world.violate(format!("two events were parked as number {seq}"));
         }

@@ -25,8 +25,8 @@ pub(crate) struct World {
     pub(crate) postgres: Postgres,
     pub(crate) kafka: Kafka,
     pub(crate) faults: Faults,
-    /// How often a relay has had to start afresh.
-    pub(crate) restarts: usize,
+    /// How often a relay has reported a failure.
+    pub(crate) failures: usize,
     /// The first promise that was broken.
     pub(crate) violation: Option<String>,
 }
