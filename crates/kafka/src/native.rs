@@ -1,4 +1,4 @@
-//! The librdkafka calls that the rdkafka crate lacks. All the relay's unsafe code is here.
+//! The librdkafka calls that the rdkafka crate lacks.
 //!
 //! The crate's admin client would be a second set of connections, and never refreshes a token. Its
 //! `send` looks the topic up by name each time, and its `flush` waits in steps of 100 ms.

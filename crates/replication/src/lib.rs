@@ -12,6 +12,7 @@ mod feedback;
 mod frames;
 mod pacing;
 mod stream;
+mod window;
 
 pub use connection::{Connection, CreatedSlot, SlotKind};
 pub use error::Error;

@@ -1,3 +1,4 @@
+use std::os::fd::{AsFd, OwnedFd};
 use std::time::Duration;
 
 use outboxd_connect::{Backend, Socket, Wire};
@@ -10,8 +11,8 @@ use tokio::time::{Instant, sleep, sleep_until, timeout, timeout_at};
 use tokio_util::task::AbortOnDropHandle;
 
 use crate::frames::Frames;
-use crate::pacing::{self, Pacer};
-use crate::{Error, Feedback};
+use crate::pacing::Pacer;
+use crate::{Error, Feedback, window};
 
 /// A walsender answers the status timer well within this, unless it is busy with one transaction.
 const SILENCE: Duration = Duration::from_secs(4);
@@ -28,6 +29,9 @@ pub struct Stream {
     transcoder: Option<Transcoder>,
     sequencer: Sequencer,
     pacer: Pacer,
+    /// The socket again, for its options, and the window that it has.
+    descriptor: Option<OwnedFd>,
+    window: Option<usize>,
     last_heard: Instant,
     walsender: Backend,
     /// Ends when the walsender turns out not to be working on anything that it would send.
@@ -43,8 +47,10 @@ impl Stream {
         round_trip: Duration,
         transcoder: Option<Transcoder>,
     ) -> Self {
-        pacing::narrow_window(&socket, round_trip);
-        let pacer = Pacer::new(Instant::now());
+        let (pacer, descriptor) = (
+            Pacer::new(round_trip, window::widest(), Instant::now()),
+            socket.as_fd().try_clone_to_owned().ok(),
+        );
         let (socket, writer) = tokio::io::split(socket);
         let feedback = Feedback::new();
         let reporter = AbortOnDropHandle::new(tokio::spawn(feedback.clone().report(writer)));
@@ -54,6 +60,8 @@ impl Stream {
             transcoder,
             sequencer: Sequencer::default(),
             pacer,
+            descriptor,
+            window: None,
             last_heard: Instant::now(),
             walsender,
             watchdog: None,
@@ -104,6 +112,11 @@ impl Stream {
     pub async fn fill(&mut self) -> Result<(), Error> {
         if self.frames.has_next()? {
             return Ok(());
+        }
+        if let (Some(wanted), Some(socket)) = (self.pacer.window(), &self.descriptor)
+            && self.window.replace(wanted) != Some(wanted)
+        {
+            window::fix(socket.into(), wanted);
         }
         if let Some(due) = self.pacer.next_read(self.last_heard) {
             sleep_until(due).await;
