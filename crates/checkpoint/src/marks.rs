@@ -1,5 +1,6 @@
 //! Marks that could not be made at once, kept in `outboxd.unmarked` until they can.
 
+use std::collections::HashMap;
 use std::sync::Arc;
 
 use outboxd_base::Result;
@@ -97,12 +98,15 @@ impl Store<'_> {
 }
 
 impl Lease {
-    /// The error of the oldest mark that has one, among those of these outboxes.
-    pub async fn mark_error(&self, sql: &Sql, outboxes: &[&str]) -> Result<Option<String>> {
-        let query = "SELECT error FROM outboxd.unmarked WHERE pipeline = $1 AND outbox = ANY ($2) AND error IS NOT NULL
-            ORDER BY seq LIMIT 1";
-        let rows = sql.query_cached(query, &[&self.name, &outboxes]).await?;
-        Ok(rows.first().map(|row| row.try_get(0)).transpose()?)
+    /// Each outbox whose marks have errors, with the error of the oldest.
+    pub async fn mark_errors(&self, sql: &Sql) -> Result<HashMap<String, String>> {
+        let query = "SELECT DISTINCT ON (outbox) outbox, error FROM outboxd.unmarked
+            WHERE pipeline = $1 AND error IS NOT NULL ORDER BY outbox, seq";
+        sql.query_cached(query, &[&self.name])
+            .await?
+            .iter()
+            .map(|row| Ok((row.try_get(0)?, row.try_get(1)?)))
+            .collect()
     }
 
     pub async fn remove_marks(&self, sql: &Client, marks: &[&PendingMark]) -> Result<()> {

@@ -1,4 +1,4 @@
-//! When to store a checkpoint.
+//! When to store a checkpoint, and when to look at the database without one.
 
 use std::time::{Duration, Instant};
 
@@ -10,6 +10,8 @@ const BUSY: Duration = Duration::from_millis(250);
 const OTHERS_WROTE: u64 = 128 << 10;
 const FIRST_IDLE: Duration = Duration::from_secs(4);
 const LONGEST_IDLE: Duration = Duration::from_secs(300);
+const LOOK: Duration = Duration::from_secs(1);
+const STILL_LOOK: Duration = Duration::from_secs(10);
 
 /// Decides when a checkpoint is worth storing.
 ///
@@ -43,9 +45,54 @@ impl Cadence {
     }
 }
 
+/// Decides when to read the guards and the requests although there is nothing to store.
+///
+/// Whatever changes them writes to the log, so while that is still they are read only rarely. A commit can reach
+/// the log a moment before it is visible, so each move calls for two looks.
+#[derive(Debug)]
+pub(crate) struct Polling {
+    looked_at: Instant,
+    /// Where the log stood at the last look, and at the one before it.
+    ends: [Option<Lsn>; 2],
+}
+
+impl Polling {
+    pub(crate) fn new(now: Instant) -> Self {
+        Self { looked_at: now, ends: [None; 2] }
+    }
+
+    /// `end` is the end of the log, if the leader has read up to there.
+    pub(crate) fn is_due(&self, end: Option<Lsn>, now: Instant) -> bool {
+        now - self.looked_at >= if self.is_still(end) { STILL_LOOK } else { LOOK }
+    }
+
+    pub(crate) fn is_still(&self, end: Option<Lsn>) -> bool {
+        end.is_some() && self.ends == [end; 2]
+    }
+
+    pub(crate) fn handle_look(&mut self, end: Option<Lsn>, now: Instant) {
+        *self = Self { looked_at: now, ends: [end, self.ends[0]] };
+    }
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn a_still_log_is_looked_at_rarely_and_a_move_twice() {
+        let start = Instant::now();
+        let looks = |end: fn(u64) -> Option<Lsn>| -> Vec<u64> {
+            let mut polling = Polling::new(start);
+            let mut look = |second: &u64| {
+                let now = start + Duration::from_secs(*second);
+                polling.is_due(end(*second), now).then(|| polling.handle_look(end(*second), now)).is_some()
+            };
+            (0..30).filter(&mut look).collect()
+        };
+        assert_eq!(looks(|second| Some(Lsn(u64::from(second >= 15)))), [1, 2, 12, 15, 16, 26]);
+        assert_eq!(looks(|_| None).len(), 29, "a leader that is not reading cannot tell");
+    }
 
     #[test]
     fn its_own_writes_die_down_and_real_traffic_is_stored_at_once() {

@@ -12,7 +12,7 @@ use outboxd_router::Record;
 
 use crate::alarms::{Alarm, Alarms};
 use crate::parking::{Disposition, Parked, ParkedIndex, StoredEvent, TopicHold};
-use crate::{KnownTopic, Mark, Place, Position, Progress, Slot, Source, State};
+use crate::{KnownTopic, Mark, Metrics, Place, Position, Progress, Slot, Source, State};
 
 /// An answer that can be awaited on any thread.
 pub trait Reply<T>: Future<Output = Result<T>> + Send {}
@@ -80,7 +80,7 @@ pub trait Log: Source {
 /// The leader's connection to the database. It holds the lease.
 pub trait LeaderStore: Send + Sync + 'static {
     /// Starts the upkeep that lasts as long as this store. Call it before confirming anything.
-    fn start_chores(&mut self, state: &State, system: &System, alarms: &Alarms) -> impl Reply<()>;
+    fn start_chores(&mut self, state: &State, system: &System, metrics: &Arc<Metrics>) -> impl Reply<()>;
     /// Fails if the lease is lost. That is checked at every write too.
     fn ensure_leading(&self) -> impl Reply<()>;
     /// Fails if Postgres may have kept rows out of the stream.

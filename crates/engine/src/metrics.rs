@@ -42,6 +42,8 @@ pub struct Metrics {
     pub backfill_done: Gauge,
     pub backfill_total: Gauge,
     pub alarms: Alarms,
+    /// Rises for as long as the leader cannot rule out that something in the database is changing.
+    pub changes: Counter,
     /// When the oldest event read and not yet acknowledged committed, in Unix microseconds; zero without one.
     oldest_unsent: AtomicI64,
     condition: Mutex<Condition>,

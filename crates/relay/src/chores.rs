@@ -6,25 +6,28 @@ use outboxd_base::Result;
 use outboxd_checkpoint::Lease;
 use outboxd_engine::alarms::Alarms;
 use outboxd_source::{Outboxes, ids};
-use tokio::time::{sleep, timeout};
+use tokio::time::timeout;
 use tokio_util::task::AbortOnDropHandle;
 
 use crate::Deployment;
 use crate::delivered::{Context, pruning, stranded};
+use crate::rest::Rest;
 use crate::window::upkeep::Upkeep;
 
 const THINNING_INTERVAL: Duration = Duration::from_secs(300);
 const WINDOW_INTERVAL: Duration = Duration::from_secs(2);
 const IDS_INTERVAL: Duration = Duration::from_secs(1);
+/// Slots change without a trace in the log, and the replay window also moves with time.
+const LONGEST_REST: Duration = Duration::from_secs(30);
 const OPENING_TIMEOUT: Duration = Duration::from_secs(3);
 
 /// Opens the replay window first, so that the first events confirmed to `slot` are in it.
 pub(crate) async fn start(context: Context, slot: &str) -> AbortOnDropHandle<()> {
-    let mut window = Upkeep::new(slot, context.alarms.clone());
+    let mut window = Upkeep::new(slot, context.metrics.alarms.clone());
     // The first round tries again, and reports.
     let _ = timeout(OPENING_TIMEOUT, window.ensure_slot(&context.deployment)).await;
     AbortOnDropHandle::new(tokio::spawn(async move {
-        let ids = IdWatch { alarms: context.alarms.clone(), reader: None, is_needless: false };
+        let ids = IdWatch { alarms: context.metrics.alarms.clone(), reader: None, is_needless: false };
         tokio::join!(
             repeat(&context, "keep the replay window", WINDOW_INTERVAL, window),
             repeat(&context, "watch the ids", IDS_INTERVAL, ids),
@@ -90,7 +93,7 @@ impl Chore for IdWatch {
 /// Reports a failure once, and not again until it has changed.
 async fn repeat(context: &Context, task: &str, interval: Duration, mut chore: impl Chore) {
     let Context { deployment: shared, lease, .. } = context;
-    let (mut replacement, mut reported) = (None, None);
+    let (mut replacement, mut reported, mut rest) = (None, None, Rest::default());
     loop {
         if replacement.as_ref().unwrap_or(shared).sql.is_closed() {
             replacement = shared.duplicate().await.ok();
@@ -108,6 +111,6 @@ async fn repeat(context: &Context, task: &str, interval: Duration, mut chore: im
             tracing::warn!(error, "cannot {task}");
         }
         reported = failure;
-        sleep(interval).await;
+        rest.take(&context.metrics, interval, if reported.is_some() { interval } else { LONGEST_REST }).await;
     }
 }

@@ -7,6 +7,7 @@ mod deployment;
 mod host;
 mod monitor;
 mod pending_marks;
+mod rest;
 pub mod setup;
 mod vitals;
 pub mod window;

@@ -49,8 +49,10 @@ pub(crate) async fn retry(
     if outboxes.iter().any(|outbox| !outbox.marks() || outbox.can_mark.load(Relaxed)) {
         try_all(sql, lease, outboxes, &store.due_marks(all, &stuck, 4 * BATCH as i64).await?).await?;
     }
+    let errors =
+        if outboxes.iter().any(Outbox::marks) { lease.mark_errors(sql).await? } else { Default::default() };
     for outbox in outboxes.iter().filter(|outbox| outbox.can_mark.load(Relaxed)) {
-        let error = lease.mark_error(sql, &Vec::from_iter(outbox.stored_names())).await?;
+        let error = outbox.stored_names().find_map(|name| errors.get(name));
         let why = error.map(|error| match error.as_str() {
             AMBIGUOUS => format!(
                 "a migration has changed the columns that identified them, and they cannot be told from other rows. \

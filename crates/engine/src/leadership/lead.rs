@@ -75,7 +75,7 @@ impl<H: Host> Engine<H> {
             store.topics(None).await?,
             start,
         );
-        store.start_chores(&state, &system, &self.metrics.alarms).await?;
+        store.start_chores(&state, &system, &self.metrics).await?;
         self.metrics.backfill_total.set(state.backfill_total as i64);
 
         let mut writer = CheckpointWriter::new(store, waits.clone(), self.metrics.clone());

@@ -2,7 +2,6 @@
 //! where a position is confirmed to the slot.
 
 use std::sync::Arc;
-use std::time::{Duration, Instant};
 
 use outboxd_base::{Result, Runtime, Task};
 use outboxd_decoder::Lsn;
@@ -10,19 +9,16 @@ use outboxd_publisher::TopicUpdate;
 use tokio::sync::Mutex;
 
 use super::effects::Effects;
-use crate::cadence::Cadence;
+use crate::cadence::{Cadence, Polling};
 use crate::writer::{Batch, CheckpointWriter, Protections};
 use crate::{Host, Links, Progress, Requests};
-
-/// How often the guards and requests are read when there is nothing to store.
-const IDLE_ROUND: Duration = Duration::from_secs(1);
 
 /// At most one round is under way at a time.
 pub(crate) struct Rounds<H: Host> {
     pub(crate) writer: Arc<Mutex<CheckpointWriter<H::Store>>>,
     pub(super) links: Arc<H::Links>,
     running: Option<(Task<Result<(Requests, Protections)>>, Stored)>,
-    last_started: Instant,
+    pub(super) polling: Polling,
     cadence: Cadence,
 }
 
@@ -39,19 +35,26 @@ pub(super) type Finished = (Stored, Requests, Protections);
 impl<H: Host> Rounds<H> {
     pub(crate) fn new(writer: CheckpointWriter<H::Store>, links: Arc<H::Links>) -> Self {
         let writer = Arc::new(Mutex::new(writer));
-        Self { writer, links, running: None, last_started: H::Runtime::now(), cadence: Cadence::default() }
+        Self {
+            writer,
+            links,
+            running: None,
+            polling: Polling::new(H::Runtime::now()),
+            cadence: Cadence::default(),
+        }
     }
 
     pub(super) fn running(&self) -> Option<Stored> {
         self.running.as_ref().map(|(_, stored)| *stored)
     }
 
-    /// `Some` if a round is due, and `true` if it should store a checkpoint at `safe`.
-    pub(super) fn poll_due(&mut self, safe: Lsn, effects: &Effects) -> Option<bool> {
+    /// `Some` if a round is due, and `true` if it should store a checkpoint at `safe`. The leader `is_caught_up` if
+    /// that is the end of the log.
+    pub(super) fn poll_due(&mut self, safe: Lsn, is_caught_up: bool, effects: &Effects) -> Option<bool> {
         let now = H::Runtime::now();
         let should_store =
             effects.fill_a_batch() || self.cadence.poll_store(safe, effects.batch.events > 0, now);
-        (should_store || now - self.last_started >= IDLE_ROUND).then_some(should_store)
+        (should_store || self.polling.is_due(is_caught_up.then_some(safe), now)).then_some(should_store)
     }
 
     pub(super) fn start(
@@ -68,7 +71,7 @@ impl<H: Host> Rounds<H> {
         let writer = self.writer.clone();
         let task =
             H::Runtime::spawn(async move { writer.lock().await.round(checkpoint, updates, is_last).await });
-        (self.running, self.last_started) = (Some((task, stored)), H::Runtime::now());
+        self.running = Some((task, stored));
     }
 
     /// Waits for the round under way, and confirms what it has stored. `None` if there is none. Cancel safe.

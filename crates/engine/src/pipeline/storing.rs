@@ -4,6 +4,7 @@ use std::time::Duration;
 
 use futures_util::FutureExt;
 use outboxd_base::{Result, Runtime};
+use outboxd_decoder::Lsn;
 use outboxd_publisher::Transactional;
 
 use super::rounds::Finished;
@@ -31,13 +32,15 @@ impl<H: Host> Pipeline<'_, H> {
             }
             self.commit_transaction().await?;
         }
+        let ledger = &self.dispatcher.sender.ledger;
+        let (safe, is_caught_up) =
+            (ledger.safe().position.lsn, ledger.is_empty() && !is_behind && self.has_room());
         // A scan stores a checkpoint before each page, and waits for any other round to end.
         if self.rounds.running().is_none()
             && self.parking.scan.is_none()
-            && let safe = self.dispatcher.sender.ledger.safe().position.lsn
-            && let Some(should_store) = self.rounds.poll_due(safe, &self.dispatcher.effects)
+            && let Some(should_store) = self.rounds.poll_due(safe, is_caught_up, &self.dispatcher.effects)
         {
-            self.start_round(should_store);
+            self.start_round(should_store, is_caught_up.then_some(safe));
         }
         Ok(())
     }
@@ -118,11 +121,14 @@ impl<H: Host> Pipeline<'_, H> {
 
     async fn store_now(&mut self) -> Result<()> {
         self.finish_round().await?;
-        self.start_round(true);
+        self.start_round(true, None);
         self.finish_round().await
     }
 
-    fn start_round(&mut self, should_store: bool) {
+    /// `log_end` is known if the leader has caught up.
+    fn start_round(&mut self, should_store: bool, log_end: Option<Lsn>) {
+        self.metrics.changes.inc_by((!self.rounds.polling.is_still(log_end)).into());
+        self.rounds.polling.handle_look(log_end, H::Runtime::now());
         let Sender { publisher, ledger } = &mut self.dispatcher.sender;
         let checkpoint = should_store.then(|| {
             let batch = std::mem::take(&mut self.dispatcher.effects.batch);

@@ -9,16 +9,18 @@ pub(crate) mod pruning;
 pub(crate) mod start;
 pub(crate) mod stranded;
 
+use std::sync::Arc;
+
 use outboxd_base::Result;
 use outboxd_checkpoint::Lease;
 use outboxd_config::{self as config, AfterPublish};
 use outboxd_connect::quote_ident;
 use outboxd_decoder::System;
-use outboxd_engine::State;
-use outboxd_engine::alarms::Alarms;
+use outboxd_engine::{Metrics, State};
 use outboxd_source::Outbox;
 use outboxd_source::catalog::Table;
 use outboxd_source::guard::Fingerprint;
+use tokio::sync::{Semaphore, SemaphorePermit};
 
 use crate::Deployment;
 use crate::window::{self, LogPoint};
@@ -38,12 +40,21 @@ pub(crate) struct Context {
     pub(crate) deployment: Deployment,
     pub(crate) lease: Lease,
     pub(crate) system: System,
-    pub(crate) alarms: Alarms,
+    pub(crate) metrics: Arc<Metrics>,
+    /// Keeps the connections that read tables few, however many tables there are.
+    readers: Semaphore,
+}
+
+impl Context {
+    pub(crate) fn new(deployment: Deployment, lease: Lease, system: System, metrics: Arc<Metrics>) -> Self {
+        Self { deployment, lease, system, metrics, readers: Semaphore::new(4) }
+    }
 }
 
 /// The settled rows of one table, with a connection on which to read them.
-struct Settled {
+struct Settled<'a> {
     deployment: Deployment,
+    _turn: Option<SemaphorePermit<'a>>,
     outbox: Outbox,
     table: Table,
     state: State,
@@ -54,9 +65,10 @@ struct Settled {
     not_parked: String,
 }
 
-impl Settled {
+impl<'a> Settled<'a> {
     /// `None` if no row is known to be settled yet.
-    async fn find(context: &Context, config: &config::Outbox) -> Result<Option<Self>> {
+    async fn find(context: &'a Context, config: &config::Outbox) -> Result<Option<Self>> {
+        let _turn = context.readers.acquire().await.ok();
         let deployment = context.deployment.duplicate().await?;
         let sql = &deployment.sql;
         sql.batch_execute(IN_BACKGROUND).await?;
@@ -83,6 +95,7 @@ impl Settled {
             committed: format!("tableoid = ANY ('{{{listed}}}') AND {scope} AND NOT {unsent}"),
             not_parked: deployment.store().is_not_parked(&table.name, &row_key(&table)),
             deployment,
+            _turn,
             outbox,
             table,
             state,

@@ -81,7 +81,7 @@ async fn pass(context: &Context, config: &config::Outbox, prune: &Prune) -> Resu
 }
 
 /// SQL for the settled rows that must stay. `None` if that could be any of them.
-async fn may_be_unsent(settled: &Settled, prune: &Prune) -> Result<Option<String>> {
+async fn may_be_unsent(settled: &Settled<'_>, prune: &Prune) -> Result<Option<String>> {
     let Settled { deployment, outbox, table, .. } = settled;
     // A row that is not due yet would pass for one that is not pending. The alarm for stranded rows says so.
     if clock::find(&deployment.sql, outbox).await?.is_some() {

@@ -17,11 +17,14 @@ use tokio_postgres::types::Type;
 
 use super::start::Start;
 use super::{Context, ON_PAGES, Settled, marking_clears_pending, page, row_key};
+use crate::rest::Rest;
 use crate::window::{self, LogPoint};
 
 /// The pause between looks doubles from the first to the usual one.
 const FIRST_PAUSE: Duration = Duration::from_secs(1);
 const USUAL_PAUSE: Duration = Duration::from_secs(60);
+/// While nothing in the database changes, only a `pending` that depends on the time can give another answer.
+const LONGEST_PAUSE: Duration = Duration::from_secs(3600);
 /// A table with no index for `pending` is read whole, so the pause is at least so many times the reading.
 const REST: u32 = 200;
 /// No statement should hold the table's lock for much longer than this, or it would delay a migration.
@@ -47,10 +50,13 @@ pub(crate) async fn run(context: &Context) {
 
 async fn watch(context: &Context, outbox: &config::Outbox) {
     let config::Source::Table(subject) = &outbox.source else { return };
-    let (alarms, mut pause, mut was_found) = (&context.alarms, FIRST_PAUSE, false);
+    let (alarms, mut pause, mut was_found) = (&context.metrics.alarms, FIRST_PAUSE, false);
+    let mut rest = Rest::default();
     loop {
         let mut reading = Duration::ZERO;
-        match look(context, outbox, &mut reading).await {
+        let seen = look(context, outbox, &mut reading).await;
+        let is_clear = matches!(seen, Ok(Inspection::Nothing));
+        match seen {
             // A parked event that is sent during a look can seem stranded, but not during two.
             Ok(Inspection::Stranded(_)) if !was_found => (pause, was_found) = (FIRST_PAUSE, true),
             Ok(Inspection::Stranded(message)) => alarms.set(Cause::Stranded, subject, Some(message)),
@@ -62,7 +68,8 @@ async fn watch(context: &Context, outbox: &config::Outbox) {
             Ok(Inspection::Unknown) => {}
             Err(error) => tracing::warn!(%error, "cannot look for stranded rows, will retry"),
         }
-        sleep(pause.max(reading * REST)).await;
+        rest.take(&context.metrics, pause.max(reading * REST), if is_clear { LONGEST_PAUSE } else { pause })
+            .await;
         pause = USUAL_PAUSE.min(pause * 2);
     }
 }
@@ -105,7 +112,7 @@ async fn look(context: &Context, config: &config::Outbox, reading: &mut Duration
 /// Each statement takes twice the pages of the last while that was quick. So where an index serves
 /// `pending`, a few statements cover a table of any size.
 async fn has_more_than(
-    settled: &Settled,
+    settled: &Settled<'_>,
     condition: &str,
     mut limit: i64,
     reading: &mut Duration,

@@ -11,8 +11,8 @@ use outboxd_connect::Sql;
 use outboxd_decoder::{Lsn, System};
 use outboxd_engine::alarms::Alarms;
 use outboxd_engine::parking::{ParkedIndex, StoredEvent};
-use outboxd_engine::{KnownTopic, LeaderStore, Mark, Place, Requests, State, Write};
-use outboxd_source::guard::{Breach, Fingerprint};
+use outboxd_engine::{KnownTopic, LeaderStore, Mark, Metrics, Place, Requests, State, Write};
+use outboxd_source::guard::{Breach, CatalogVersion, Fingerprint};
 use outboxd_source::{Outboxes, marking, slot};
 use tokio_util::task::AbortOnDropHandle;
 
@@ -49,6 +49,8 @@ pub struct Leader {
     fingerprint: Fingerprint,
     /// The fingerprint that the state holds.
     stored: Fingerprint,
+    /// The catalog as the fingerprint was last verified against it.
+    verified: Option<CatalogVersion>,
     chores: Option<AbortOnDropHandle<()>>,
 }
 
@@ -67,14 +69,22 @@ impl Leader {
         outboxes: Outboxes,
         stored: Fingerprint,
     ) -> Self {
-        Self { deployment, guards, outboxes, fingerprint: stored.clone(), stored, chores: None }
+        Self {
+            deployment,
+            guards,
+            outboxes,
+            fingerprint: stored.clone(),
+            stored,
+            verified: None,
+            chores: None,
+        }
     }
 }
 
 impl LeaderStore for Leader {
-    async fn start_chores(&mut self, state: &State, system: &System, alarms: &Alarms) -> Result<()> {
+    async fn start_chores(&mut self, state: &State, system: &System, metrics: &Arc<Metrics>) -> Result<()> {
         let (deployment, lease) = (self.deployment.duplicate().await?, self.guards.lease.clone());
-        let context = Context { deployment, lease, system: system.clone(), alarms: alarms.clone() };
+        let context = Context::new(deployment, lease, system.clone(), metrics.clone());
         self.chores = Some(chores::start(context, &state.slot).await);
         Ok(())
     }
@@ -84,9 +94,14 @@ impl LeaderStore for Leader {
     }
 
     async fn check_guards(&mut self, alarms: &Alarms) -> Result<()> {
-        slot::ensure_asynchronous(&self.deployment.sql, &self.deployment.application_name()).await?;
-        self.fingerprint = self.guards.enforce(&self.deployment.sql, &self.fingerprint).await?;
-        self.fingerprint.set_alarms(alarms);
+        let (sql, Guards { config, publication, .. }) = (&self.deployment.sql, &self.guards);
+        slot::ensure_asynchronous(sql, &self.deployment.application_name()).await?;
+        let version = self.fingerprint.catalog_version(sql, config, publication).await?;
+        if version.is_none() || version != self.verified {
+            self.fingerprint = self.guards.enforce(sql, &self.fingerprint).await?;
+            self.fingerprint.set_alarms(alarms);
+            self.verified = version.filter(|_| self.fingerprint.is_complete());
+        }
         Ok(())
     }
 

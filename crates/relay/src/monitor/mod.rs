@@ -14,10 +14,12 @@ use outboxd_engine::{Metrics, Progress, Role};
 use parking_lot::Mutex;
 use tokio::time::{sleep, timeout};
 
+use crate::rest::Rest;
 use crate::window::{self, Closed};
 use crate::{Deployment, Vitals};
 
 const INTERVAL: Duration = Duration::from_secs(1);
+const LONGEST_INTERVAL: Duration = Duration::from_secs(10);
 const TIMEOUT: Duration = Duration::from_secs(10);
 const STUCK_AFTER: Duration = Duration::from_secs(10);
 /// More log than an idle relay lets pass without a checkpoint.
@@ -99,12 +101,13 @@ impl Monitor {
     async fn watch(&self, config: &Arc<Config>) -> Result<Infallible> {
         let deployment = Deployment::connect(config.clone()).await?;
         self.seen.lock().pipeline.clone_from(&deployment.name);
+        let mut rest = Rest::default();
         loop {
             let silent = |_| Error::Transient(format!("Postgres did not answer within {TIMEOUT:?}"));
             let reading = timeout(TIMEOUT, read(&deployment)).await.map_err(silent)??;
             let has_unsent = self.metrics.oldest_unsent().is_some();
             self.seen.lock().handle_reading(reading, self.metrics.role(), has_unsent, Instant::now());
-            sleep(INTERVAL).await;
+            rest.take(&self.metrics, INTERVAL, LONGEST_INTERVAL).await;
         }
     }
 }

@@ -6,6 +6,7 @@
 mod contents;
 mod leaf;
 mod locate;
+mod version;
 
 use std::collections::BTreeMap;
 
@@ -20,6 +21,7 @@ use tokio_postgres::error::SqlState;
 
 pub use self::leaf::Leaf;
 pub(crate) use self::locate::Located;
+pub use self::version::CatalogVersion;
 use crate::Definition;
 use crate::catalog::{History, Table};
 
@@ -55,6 +57,9 @@ pub struct Watched {
     /// Why the guard cannot look into a leaf that has changed.
     #[serde(skip)]
     unreadable: Option<String>,
+    /// A migration kept the guard from looking into such a leaf.
+    #[serde(skip)]
+    was_busy: bool,
 }
 
 impl Watched {
@@ -86,7 +91,7 @@ impl Watched {
             );
             return Ok(Some(Breach::Columns(reason)));
         }
-        let (mut leaves, mut unreadable) = (std::mem::take(&mut self.leaves), None);
+        let (mut leaves, mut unreadable, mut was_busy) = (std::mem::take(&mut self.leaves), None, false);
         for (oid, leaf) in &now.leaves {
             match contents::hidden_rows(sql, definition, *oid, leaf, leaves.get(oid)).await {
                 Ok(None) => drop(leaves.insert(*oid, leaf.clone())),
@@ -100,11 +105,14 @@ impl Watched {
                 }
                 // A migration holds the table, or has just changed it. The leaves from here on stay as
                 // they were known, so the next look examines them.
-                Err(error) if error.as_db_error().is_some() => break,
+                Err(error) if error.as_db_error().is_some() => {
+                    was_busy = true;
+                    break;
+                }
                 Err(error) => return Err(error.into()),
             }
         }
-        *self = Self { leaves, unreadable, filter: self.filter.take(), ..now.clone() };
+        *self = Self { leaves, unreadable, was_busy, filter: self.filter.take(), ..now.clone() };
         Ok(None)
     }
 }
@@ -136,6 +144,7 @@ impl Fingerprint {
                 filter: None,
                 outdated: definition.outdated(outbox),
                 unreadable: None,
+                was_busy: false,
             };
             tables.insert(definition.table.name.clone(), watched);
             definitions.push(definition);
