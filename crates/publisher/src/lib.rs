@@ -9,6 +9,8 @@
 //! A [`Publisher`] never repairs itself. After its first failure it sends nothing more; the caller
 //! drops it and resends from its checkpoint with a new one, passing on the [`Precautions`].
 
+#![cfg_attr(test, allow(clippy::disallowed_methods, reason = "a test needs some instant to count from"))]
+
 mod error;
 mod facts;
 mod lane;

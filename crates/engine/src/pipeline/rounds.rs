@@ -13,11 +13,13 @@ use crate::cadence::{Cadence, Polling};
 use crate::writer::{Batch, CheckpointWriter, Protections};
 use crate::{Host, Links, Progress, Requests};
 
+type Round = Task<Result<(Requests, Protections)>>;
+
 /// At most one round is under way at a time.
 pub(crate) struct Rounds<H: Host> {
     pub(crate) writer: Arc<Mutex<CheckpointWriter<H::Store>>>,
     pub(super) links: Arc<H::Links>,
-    running: Option<(Task<Result<(Requests, Protections)>>, Stored)>,
+    running: Option<(Round, Stored)>,
     pub(super) polling: Polling,
     cadence: Cadence,
 }

@@ -51,13 +51,37 @@ impl Context {
     }
 }
 
-/// The settled rows of one table, with a connection on which to read them.
-struct Settled<'a> {
+/// A connection on which to read tables, and how far delivery had come when it was made.
+struct Reader<'a> {
     deployment: Deployment,
     _turn: Option<SemaphorePermit<'a>>,
+    state: State,
+    fingerprint: Fingerprint,
+    /// SQL for the rows that may have committed after the stored position.
+    unsent: String,
+}
+
+impl<'a> Reader<'a> {
+    /// `None` if no row is known to be settled yet.
+    async fn open(context: &'a Context) -> Result<Option<Self>> {
+        let _turn = context.readers.acquire().await.ok();
+        let deployment = context.deployment.duplicate().await?;
+        deployment.sql.batch_execute(IN_BACKGROUND).await?;
+        let state = deployment.store().ready_state().await?;
+        let unsent = window::committed_after(&deployment, &context.system, LogPoint::stored(&state)).await?;
+        if unsent == window::ALL_ROWS || state.gap.is_some() || state.backfill_left() > 0 {
+            return Ok(None);
+        }
+        Ok(Some(Self { deployment, _turn, fingerprint: Fingerprint::stored(&state)?, state, unsent }))
+    }
+}
+
+/// The settled rows of one table.
+struct Settled<'a> {
+    deployment: &'a Deployment,
     outbox: Outbox,
     table: Table,
-    state: State,
+    state: &'a State,
     partitions: usize,
     /// The size of the largest partition.
     pages: i64,
@@ -66,19 +90,10 @@ struct Settled<'a> {
 }
 
 impl<'a> Settled<'a> {
-    /// `None` if no row is known to be settled yet.
-    async fn find(context: &'a Context, config: &config::Outbox) -> Result<Option<Self>> {
-        let _turn = context.readers.acquire().await.ok();
-        let deployment = context.deployment.duplicate().await?;
-        let sql = &deployment.sql;
-        sql.batch_execute(IN_BACKGROUND).await?;
-        let state = deployment.store().ready_state().await?;
-        let unsent = window::committed_after(&deployment, &context.system, LogPoint::stored(&state)).await?;
-        if unsent == window::ALL_ROWS || state.gap.is_some() || state.backfill_left() > 0 {
-            return Ok(None);
-        }
-        let outbox = deployment.outbox(config).await?;
-        let fingerprint = Fingerprint::stored(&state)?;
+    /// `None` if the guards have not seen the table yet.
+    async fn find(reader: &'a Reader<'_>, config: &config::Outbox) -> Result<Option<Self>> {
+        let Reader { deployment, state, fingerprint, unsent, .. } = reader;
+        let (sql, outbox) = (&deployment.sql, deployment.outbox(config).await?);
         let (Some(table), Some(watched)) = (outbox.table.clone(), fingerprint.tables.get(&*outbox.name))
         else {
             return Ok(None);
@@ -95,7 +110,6 @@ impl<'a> Settled<'a> {
             committed: format!("tableoid = ANY ('{{{listed}}}') AND {scope} AND NOT {unsent}"),
             not_parked: deployment.store().is_not_parked(&table.name, &row_key(&table)),
             deployment,
-            _turn,
             outbox,
             table,
             state,

@@ -16,7 +16,7 @@ use tokio::time::sleep;
 use tokio_postgres::types::Type;
 
 use super::start::Start;
-use super::{Context, ON_PAGES, Settled, marking_clears_pending, page};
+use super::{Context, ON_PAGES, Reader, Settled, marking_clears_pending, page};
 
 /// Pages read by one statement.
 const BATCH_PAGES: usize = 128;
@@ -45,7 +45,8 @@ async fn keep_pruning(context: &Context, outbox: &config::Outbox) {
 
 /// Returns `false` if nothing is known to be delivered yet.
 async fn pass(context: &Context, config: &config::Outbox, prune: &Prune) -> Result<bool> {
-    let Some(settled) = Settled::find(context, config).await? else { return Ok(false) };
+    let Some(reader) = Reader::open(context).await? else { return Ok(false) };
+    let Some(settled) = Settled::find(&reader, config).await? else { return Ok(false) };
     let Some(unsent) = may_be_unsent(&settled, prune).await? else { return Ok(false) };
     let (sql, lease) = (&settled.deployment.sql, &context.lease);
     let (table, condition) = (&settled.table, format!("{} AND ({unsent}) IS NOT TRUE", is_old(prune)));
@@ -90,6 +91,6 @@ async fn may_be_unsent(settled: &Settled<'_>, prune: &Prune) -> Result<Option<St
     if marking_clears_pending(outbox) {
         return Ok(Some(outbox.pending()));
     }
-    let start = Start::load(&settled.state, table)?.zip(table.column(&prune.column));
+    let start = Start::load(settled.state, table)?.zip(table.column(&prune.column));
     Ok(start.map(|(start, column)| start.in_doubt(outbox, column)))
 }

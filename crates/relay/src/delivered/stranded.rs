@@ -5,7 +5,6 @@
 
 use std::time::{Duration, Instant};
 
-use futures_util::future::join_all;
 use outboxd_base::Result;
 use outboxd_config::{self as config, AfterPublish};
 use outboxd_engine::alarms::Cause;
@@ -16,7 +15,7 @@ use tokio::time::sleep;
 use tokio_postgres::types::Type;
 
 use super::start::Start;
-use super::{Context, ON_PAGES, Settled, marking_clears_pending, page, row_key};
+use super::{Context, ON_PAGES, Reader, Settled, marking_clears_pending, page, row_key};
 use crate::rest::Rest;
 use crate::window::{self, LogPoint};
 
@@ -41,42 +40,80 @@ enum Inspection {
     Stranded(String),
 }
 
-/// Watches each outbox that has a `pending`, until dropped.
-pub(crate) async fn run(context: &Context) {
-    let outboxes = context.deployment.config.outboxes.iter();
-    let watched = outboxes.filter(|outbox| outbox.pending.is_some() && !outbox.has_nothing_pending());
-    join_all(watched.map(|outbox| watch(context, outbox))).await;
+/// What the looks at one table have found so far.
+struct Watch<'a> {
+    outbox: &'a config::Outbox,
+    table: &'a str,
+    found: Inspection,
+    not_before: Instant,
 }
 
-async fn watch(context: &Context, outbox: &config::Outbox) {
-    let config::Source::Table(subject) = &outbox.source else { return };
-    let (alarms, mut pause, mut was_found) = (&context.metrics.alarms, FIRST_PAUSE, false);
-    let mut rest = Rest::default();
-    loop {
-        let mut reading = Duration::ZERO;
-        let seen = look(context, outbox, &mut reading).await;
-        let is_clear = matches!(seen, Ok(Inspection::Nothing));
-        match seen {
-            // A parked event that is sent during a look can seem stranded, but not during two.
-            Ok(Inspection::Stranded(_)) if !was_found => (pause, was_found) = (FIRST_PAUSE, true),
-            Ok(Inspection::Stranded(message)) => alarms.set(Cause::Stranded, subject, Some(message)),
-            Ok(Inspection::Nothing) => {
-                alarms.set(Cause::Stranded, subject, None);
-                was_found = false;
-            }
-            Ok(Inspection::NothingEver) => return alarms.set(Cause::Stranded, subject, None),
-            Ok(Inspection::Unknown) => {}
-            Err(error) => tracing::warn!(%error, "cannot look for stranded rows, will retry"),
-        }
-        rest.take(&context.metrics, pause.max(reading * REST), if is_clear { LONGEST_PAUSE } else { pause })
-            .await;
+/// Watches each outbox that has a `pending`, until dropped.
+pub(crate) async fn run(context: &Context) {
+    let mut watches: Vec<_> = context.deployment.config.outboxes.iter().filter_map(Watch::of).collect();
+    let (mut pause, mut rest) = (FIRST_PAUSE, Rest::default());
+    while !watches.is_empty() {
+        let is_clear = pass(context, &mut watches, &mut pause).await.unwrap_or_else(|error| {
+            tracing::warn!(%error, "cannot look for stranded rows, will retry");
+            false
+        });
+        watches.retain(|watch| !matches!(watch.found, Inspection::NothingEver));
+        rest.take(&context.metrics, pause, if is_clear { LONGEST_PAUSE } else { pause }).await;
         pause = USUAL_PAUSE.min(pause * 2);
     }
 }
 
+impl<'a> Watch<'a> {
+    fn of(outbox: &'a config::Outbox) -> Option<Self> {
+        let config::Source::Table(table) = &outbox.source else { return None };
+        let watch = Self { outbox, table, found: Inspection::Unknown, not_before: Instant::now() };
+        (outbox.pending.is_some() && !outbox.has_nothing_pending()).then_some(watch)
+    }
+}
+
+/// Looks at each table that has rested enough, all on one connection. Returns whether every table was seen to be clear.
+async fn pass(context: &Context, watches: &mut [Watch<'_>], pause: &mut Duration) -> Result<bool> {
+    let (alarms, mut unclear) = (&context.metrics.alarms, watches.len());
+    let due: Vec<_> = watches.iter_mut().filter(|watch| watch.not_before <= Instant::now()).collect();
+    let reader = if due.is_empty() { None } else { Reader::open(context).await? };
+    let Some(reader) = reader else { return Ok(false) };
+    for watch in due {
+        let mut reading = Duration::ZERO;
+        let found = look(context, &reader, watch.outbox, &mut reading).await;
+        watch.not_before = Instant::now() + reading * REST;
+        let found = match found {
+            Ok(found) => found,
+            Err(error) if reader.deployment.sql.is_closed() => return Err(error),
+            Err(error) => {
+                tracing::warn!(table = watch.table, %error, "cannot look for stranded rows, will retry");
+                continue;
+            }
+        };
+        match (&found, &watch.found) {
+            (Inspection::Unknown, _) => continue,
+            (Inspection::Stranded(message), Inspection::Stranded(_)) => {
+                alarms.set(Cause::Stranded, watch.table, Some(message.clone()));
+            }
+            // A parked event that is sent during a look can seem stranded, but not during two.
+            (Inspection::Stranded(_), _) => *pause = FIRST_PAUSE,
+            (Inspection::Nothing | Inspection::NothingEver, _) => {
+                alarms.set(Cause::Stranded, watch.table, None);
+                unclear -= 1;
+            }
+        }
+        watch.found = found;
+    }
+    Ok(unclear == 0)
+}
+
 /// Adds the time for which it reads the table to `reading`.
-async fn look(context: &Context, config: &config::Outbox, reading: &mut Duration) -> Result<Inspection> {
-    let Some(settled) = Settled::find(context, config).await? else { return Ok(Inspection::Unknown) };
+async fn look(
+    context: &Context,
+    reader: &Reader<'_>,
+    config: &config::Outbox,
+    reading: &mut Duration,
+) -> Result<Inspection> {
+    let Some(settled) = Settled::find(reader, config).await? else { return Ok(Inspection::Unknown) };
     let Settled { deployment, outbox, table, state, .. } = &settled;
     if let Some(culprit) = clock::find(&deployment.sql, outbox).await? {
         let fault = clock::explain(outbox, &culprit);
