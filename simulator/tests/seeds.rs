@@ -1,6 +1,6 @@
 use outboxd_simulator::simulate;
 
-const SEEDS: u64 = 500;
+const SEEDS: u64 = 1500;
 
 fn run(first: u64) {
     for seed in (first..SEEDS).step_by(2) {

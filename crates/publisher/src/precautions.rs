@@ -12,7 +12,8 @@ use crate::facts::Stalls;
 
 #[derive(Debug, Default)]
 pub struct Precautions {
-    /// How many of each topic's records have to go one at a time.
+    /// How many of each topic's records have to go one at a time, from where a restart would begin. It outlasts any
+    /// number of publishers, or two topics that fail in turn would each cancel the other's search.
     pub(crate) to_isolate: HashMap<String, u64>,
     /// The broker's reason for each record that it refused alone, by [`digest`].
     pub(crate) refusals: HashMap<u64, String>,

@@ -59,6 +59,8 @@ pub(crate) struct Topic<H> {
     pub(crate) is_unreported: bool,
     /// Records that are still to be acknowledged one at a time.
     pub(crate) isolated: u64,
+    /// Whether `isolated` counts down from what the precautions ask for.
+    pub(crate) has_taken_precautions: bool,
     /// Records sent since the last point that a restart cannot go back behind.
     pub(crate) unsettled: u64,
     /// Records and bytes acknowledged since they were last collected.
@@ -87,6 +89,7 @@ impl<H> Topic<H> {
             was_requested: false,
             is_unreported: false,
             isolated: 0,
+            has_taken_precautions: false,
             unsettled: 0,
             delivered: (0, 0),
             batch_size,

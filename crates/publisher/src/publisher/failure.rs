@@ -28,16 +28,19 @@ impl<T: Transport> Publisher<T> {
 
     pub(super) fn handle_failure(&mut self, sent: &InFlight, Failure { blame, reason }: Failure) -> Error {
         self.failed.push((sent.ticket, sent.placement));
-        let topic = &self.metadata.topics[sent.placement.topic];
+        let topic = &mut self.metadata.topics[sent.placement.topic];
         match sent.digest.filter(|_| topic.isolated > 0) {
             _ if blame != Blame::Batch => {}
             Some(digest) => {
-                _ = self
-                    .precautions
+                self.precautions.to_isolate.remove(&topic.name);
+                self.precautions
                     .refusals
-                    .insert(digest, format!("topic {} refused it: {reason}", topic.name))
+                    .insert(digest, format!("topic {} refused it: {reason}", topic.name));
             }
-            None => _ = self.precautions.to_isolate.insert(topic.name.clone(), topic.unsettled),
+            None => {
+                self.precautions.to_isolate.insert(topic.name.clone(), topic.unsettled);
+                topic.has_taken_precautions = false;
+            }
         }
         self.is_topics_fault.get_or_insert(blame != Blame::Other);
         Error::Delivery { topic: topic.name.clone(), reason }

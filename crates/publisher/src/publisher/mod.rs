@@ -259,7 +259,14 @@ impl<T: Transport> Publisher<T> {
 
     /// Says that a restart will not resend anything acknowledged so far.
     pub fn handle_durable(&mut self) {
-        self.metadata.topics.iter_mut().for_each(|topic| topic.unsettled = 0);
+        for topic in &mut self.metadata.topics {
+            topic.unsettled = 0;
+            if let Some(left) =
+                self.precautions.to_isolate.get_mut(&topic.name).filter(|_| topic.has_taken_precautions)
+            {
+                *left = topic.isolated;
+            }
+        }
         for (_, sent) in self.in_flight.iter() {
             self.metadata.topics[sent.placement.topic].unsettled += 1;
         }
@@ -286,7 +293,9 @@ impl<T: Transport> Publisher<T> {
     async fn look_up(&mut self, name: &str) -> Result<usize, Error> {
         let index = self.metadata.look_up(name, &mut self.precautions.stalls).await?;
         let topic = &mut self.metadata.topics[index];
-        topic.isolated += self.precautions.to_isolate.remove(name).unwrap_or(0);
+        if !std::mem::replace(&mut topic.has_taken_precautions, true) {
+            topic.isolated = self.precautions.to_isolate.get(name).copied().unwrap_or(0);
+        }
         if topic.facts.is_ok() {
             self.precautions.working_topics.insert(name.to_owned());
         }
