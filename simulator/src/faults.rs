@@ -28,12 +28,14 @@ pub(crate) enum Fault {
     PartitionOutage,
     /// A relay is asked to stop, as in a rolling deployment.
     Rollout,
+    /// The log comes from slices for a while, and then ends anywhere.
+    Slices,
 }
 
 use Fault::*;
 
 /// Each kind with its usual chance at one occasion: a request, a batch, a row or a second.
-const USUAL: [(Fault, f64); 14] = [
+const USUAL: [(Fault, f64); 15] = [
     (Crash, 0.003),
     (Freeze, 0.003),
     (Refusal, 0.005),
@@ -48,6 +50,7 @@ const USUAL: [(Fault, f64); 14] = [
     (Amnesia, 0.5),
     (PartitionOutage, 0.05),
     (Rollout, 0.05),
+    (Slices, 0.1),
 ];
 
 #[derive(Debug, Default)]

@@ -53,7 +53,9 @@ impl World {
     pub(crate) fn may_deliver(&self, id: Id) -> Promise {
         require(!self.rows[id].is_filtered, || format!("event {id} was sent, and the filter leaves it out"))?;
         // A clean stop repeats nothing.
-        let is_harmless = |fault: &Fault| matches!(fault, Fault::Rollout | Fault::LockedRow | Fault::Amnesia);
+        let is_harmless = |fault: &Fault| {
+            matches!(fault, Fault::Rollout | Fault::LockedRow | Fault::Amnesia | Fault::Slices)
+        };
         let may_repeat =
             !self.settings.exactly_once && (self.failures > 0 || !self.faults.struck.iter().all(is_harmless));
         require(may_repeat || !self.kafka.delivered.contains(&id), || {

@@ -104,7 +104,7 @@ impl Database<Models> for Session {
         self.try_lock().await
     }
 
-    // These three may rightly take any time, so the engine leaves it to the connection to notice a dead link.
+    // These four may rightly take any time, so the engine leaves it to the connection to notice a dead link.
     async fn ensure_could_lead(&self) -> Result<()> {
         self.call("checking the tables", Kind::Bounded, |_| Ok(())).await
     }
@@ -115,6 +115,10 @@ impl Database<Models> for Session {
 
     async fn prepare_tables(&self, _: &State) -> Result<()> {
         self.call("preparing the tables", Kind::Bounded, |_| Ok(())).await
+    }
+
+    async fn release_log(&self, _: &str) -> Result<()> {
+        self.call("releasing the log", Kind::Bounded, |_| Ok(())).await
     }
 
     async fn take_over(self, state: &State, term: i64) -> Result<Option<Term<Models>>> {

@@ -1,12 +1,13 @@
 //! How each fault strikes and heals.
 
+use std::sync::atomic::Ordering::Relaxed;
 use std::thread::sleep;
 use std::time::Duration;
 
 use outboxd_tests::{Fixture, Proxy, Session, Signal, eventually};
 
 use crate::plan::{Fault, Strike};
-use crate::world::{KEYS, LARGE_LIMIT, Relay, SMALL_LIMIT, World};
+use crate::world::{KEYS, LARGE_LIMIT, Lead, Relay, SMALL_LIMIT, World};
 
 /// Changes that the writers can bear, each with its reverse.
 const MIGRATIONS: [(&str, &str); 6] = [
@@ -75,6 +76,32 @@ impl World {
                 self.fixture.db.execute(&format!("ALTER TABLE outbox {back}"));
             }
             Fault::RollConfiguration => self.roll_configuration(choice, lasting),
+            Fault::InterruptSlices => self.interrupt_slices(choice, lasting / 2),
+        }
+    }
+
+    fn interrupt_slices(&self, choice: usize, delay: Duration) {
+        let db = &self.fixture.db;
+        let load = self.fixture.load().topics(&self.topic_of_each_key()).keys(KEYS).seed(choice as u64);
+        self.without_relays(|| {
+            load.clone().rows(1).write(300);
+            for segments in [1, 3, 5, 12] {
+                load.clone().rows(50).padding(2000).write(3000);
+                db.skip_segments(segments);
+            }
+        });
+        let end: u64 = db.value("SELECT pg_current_wal_lsn() - '0/0'");
+        // Another fault may keep the slices from starting.
+        let is_slicing = |lead: &Lead| self.relays[lead.relay].has_logged("catching up in slices");
+        let lead =
+            self.wait_for_lead("slices, or the backlog's end", |it| is_slicing(it) || it.confirmed >= end);
+        self.slices.fetch_add(is_slicing(&lead).into(), Relaxed);
+        sleep(delay);
+        match choice % 3 {
+            0 => self.relays[lead.relay].restart(Signal::KILL),
+            1 => db
+                .execute("SELECT pg_terminate_backend(active_pid) FROM pg_replication_slots WHERE temporary"),
+            _ => {}
         }
     }
 

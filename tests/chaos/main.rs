@@ -6,6 +6,7 @@ mod world;
 
 use std::collections::BTreeMap;
 use std::process::ExitCode;
+use std::sync::atomic::Ordering;
 use std::thread;
 use std::time::{Duration, Instant};
 
@@ -50,6 +51,7 @@ struct Outcome {
     report: Report,
     /// Events that were parked for a while.
     parked: u64,
+    slices: u64,
     faults: BTreeMap<String, u32>,
     longest_recovery: Duration,
 }
@@ -61,7 +63,7 @@ fn main() -> ExitCode {
     for delivery in &options.delivery {
         eprintln!("{delivery}, --seed {seed}");
         let start = Instant::now();
-        let Ok(Outcome { report, parked, faults, longest_recovery }) =
+        let Ok(Outcome { report, parked, slices, faults, longest_recovery }) =
             std::panic::catch_unwind(|| run(&options, delivery, seed))
         else {
             eprintln!("the {delivery} run with --seed {seed} failed");
@@ -71,6 +73,7 @@ fn main() -> ExitCode {
         if !options.json {
             println!("{delivery}, seed {seed}: {} faults in {seconds} s\n  {report}", options.faults);
             println!("  {parked} events were parked for a while");
+            println!("  {slices} backlogs were read in slices");
             println!("  longest wait for the slot to move after a wave: {longest_recovery:.1?}");
             faults.iter().for_each(|(fault, count)| println!("  {count:>4} {fault}"));
         }
@@ -79,7 +82,7 @@ fn main() -> ExitCode {
             "longest_recovery_seconds": longest_recovery.as_secs_f64(),
             "committed": report.committed, "missing": report.missing, "invented": report.invented,
             "reordered": report.reordered + report.scattered, "repeats": report.repeats,
-            "parked": parked,
+            "parked": parked, "slices": slices,
         }));
     }
     if options.json {
@@ -127,5 +130,6 @@ fn run(options: &Options, delivery: &str, seed: u64) -> Outcome {
     world.stop_relays();
     let report = f.delivered();
     let report = if delivery == "exactly-once" { report.exactly_once() } else { report };
-    Outcome { report, parked, faults, longest_recovery }
+    let slices = world.slices.load(Ordering::Relaxed);
+    Outcome { report, parked, slices, faults, longest_recovery }
 }

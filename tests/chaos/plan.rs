@@ -33,6 +33,8 @@ pub(crate) enum Fault {
     Migrate,
     /// Restart each relay in turn with a configuration that has one more outbox
     RollConfiguration,
+    /// Stop every relay and write a long backlog, then kill the leader or its workers while it reads slices
+    InterruptSlices,
 }
 
 /// Each suffers one fault at a time. So at most one broker is down, which Kafka promises to survive.
@@ -63,7 +65,7 @@ impl Fault {
             Self::StallOneConnection => (&[Postgres, PostgresLink], 2),
             Self::RefuseEvents => (&[Postgres, Cluster], 4),
             Self::Migrate => (&[Postgres], 10),
-            Self::RollConfiguration => (&[Postgres, Relay], 3),
+            Self::RollConfiguration | Self::InterruptSlices => (&[Postgres, Relay], 3),
         }
     }
 

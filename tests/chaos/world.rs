@@ -1,6 +1,7 @@
 //! The servers and relays, and what can be asked of them.
 
 use std::sync::Mutex;
+use std::sync::atomic::AtomicU64;
 use std::thread::sleep;
 
 use outboxd_tests::{
@@ -21,6 +22,8 @@ pub(crate) struct World {
     pub(crate) replicated_topics: Vec<String>,
     /// Its partitions have no replica to spare, so any broker's fault makes one unavailable.
     pub(crate) fragile_topic: String,
+    /// How often a fault has met a leader that was reading slices.
+    pub(crate) slices: AtomicU64,
     pub(crate) fixture: Fixture,
 }
 
@@ -37,7 +40,7 @@ pub(crate) struct Relay {
 #[derive(Clone, Copy)]
 pub(crate) struct Lead {
     pub(crate) relay: usize,
-    confirmed: u64,
+    pub(crate) confirmed: u64,
 }
 
 impl World {
@@ -83,7 +86,8 @@ impl World {
                 kafka_link,
             }
         };
-        Self { relays: (0..relays).map(start_relay).collect(), replicated_topics, fragile_topic, fixture }
+        let relays = (0..relays).map(start_relay).collect();
+        Self { relays, replicated_topics, fragile_topic, slices: AtomicU64::new(0), fixture }
     }
 
     /// For the load, which takes these in turn. One key in eleven goes to the fragile topic.
@@ -135,6 +139,15 @@ impl World {
         }
     }
 
+    pub(crate) fn without_relays(&self, meanwhile: impl FnOnce()) {
+        let mut processes: Vec<_> = self.relays.iter().map(|relay| relay.process.lock().unwrap()).collect();
+        processes.iter_mut().for_each(|process| process.kill());
+        meanwhile();
+        for (process, relay) in processes.iter_mut().zip(&self.relays) {
+            **process = relay.config.lock().unwrap().spawn(&["run"]);
+        }
+    }
+
     pub(crate) fn stop_relays(&self) {
         self.relays.iter().for_each(|relay| drop(relay.process.lock().unwrap().stop()));
     }
@@ -167,6 +180,10 @@ impl Relay {
         process.signal(signal);
         process.wait();
         *process = self.config.lock().unwrap().spawn(&["run"]);
+    }
+
+    pub(crate) fn has_logged(&self, text: &str) -> bool {
+        self.process.lock().unwrap().logged(text) > 0
     }
 
     pub(crate) fn frozen(&self, meanwhile: impl FnOnce()) {

@@ -7,11 +7,11 @@ use serde_json::Value;
 
 fn short_run(delivery: &str, seed: &str) -> Value {
     let mut chaos = Command::new(env!("CARGO_BIN_EXE_outboxd-chaos"));
-    chaos.args(["--delivery", delivery, "--seed", seed, "--faults=20", "--events=10000", "--json"]);
+    chaos.args(["--delivery", delivery, "--seed", seed, "--faults=21", "--events=10000", "--json"]);
     let run =
         Process::spawn("chaos", &chaos, &Scratch::default()).wait_within(10 * PATIENCE).success().json()[0]
             .take();
-    assert_eq!(run["faults"].as_object().unwrap().len(), 20, "{run}");
+    assert_eq!(run["faults"].as_object().unwrap().len(), 21, "{run}");
     assert!(run["parked"].as_u64().unwrap() > 0, "{run}");
     assert!(run["committed"].as_u64().unwrap() >= 10_000, "{run}");
     assert_eq!([&run["missing"], &run["invented"], &run["reordered"]], [0; 3], "{run}");

@@ -42,6 +42,7 @@ mod rollouts;
 mod security;
 mod shapes;
 mod sizes;
+mod slices;
 mod soak;
 mod standbys;
 mod status;

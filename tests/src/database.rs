@@ -177,6 +177,14 @@ impl Database {
         eventually(condition, || self.holds(condition));
     }
 
+    /// Makes the cluster's log longer by about 16 MiB for each, with nothing in it to decode.
+    #[track_caller]
+    pub fn skip_segments(&self, count: u32) {
+        self.execute(&format!(
+            "SELECT pg_logical_emit_message(false, 'filler', ''), pg_switch_wal() FROM generate_series(1, {count})"
+        ));
+    }
+
     /// The end of WAL: past every commit so far.
     #[track_caller]
     pub fn lsn(&self) -> String {

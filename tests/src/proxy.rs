@@ -140,9 +140,14 @@ impl Proxy {
 
     /// Ends refusing and stalling. What was held back is delivered.
     pub fn resume(&self) {
+        self.change(State::resume);
+    }
+
+    /// As `resume` and then `stall_at`, with no request between them.
+    pub fn resume_until(&self, text: &str) {
         self.change(|state| {
-            (state.refusing, state.stalled_below, state.replies_stalled) = (false, 0, false);
-            (state.stalled, state.held_back, state.cut_at, state.stall_at) = Default::default();
+            state.resume();
+            state.stall_at = Some(text.to_owned());
         });
     }
 
@@ -174,6 +179,11 @@ fn holds(bytes: &[u8], text: &str) -> bool {
 }
 
 impl State {
+    fn resume(&mut self) {
+        (self.refusing, self.stalled_below, self.replies_stalled) = (false, 0, false);
+        (self.stalled, self.held_back, self.cut_at, self.stall_at) = Default::default();
+    }
+
     fn is_stalled(&self, number: usize) -> bool {
         number < self.stalled_below || self.stalled.contains(&number)
     }

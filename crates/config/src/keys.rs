@@ -13,6 +13,7 @@ pub(crate) const POSTGRES: Keys = &[
     "publication",
     "auto_recover",
     "share_state",
+    "catch_up_workers",
 ];
 pub(crate) const KAFKA: Keys =
     &["brokers", "properties", "password_file", "password_command", "token_file", "token_command"];

@@ -55,6 +55,8 @@ pub struct Postgres {
     pub auto_recover: bool,
     /// Accept that another `FOR ALL TABLES` publication carries the state tables.
     pub share_state: bool,
+    /// The most backends that decode a long backlog side by side.
+    pub catch_up_workers: usize,
 }
 
 #[derive(Debug, Clone)]

@@ -12,6 +12,7 @@ use crate::{Config, Delivery, Error, Http, Kafka, Parking, Postgres, Replay, key
 /// Leaves room for suffixes within Postgres's limit on a slot's name.
 const MAX_NAME: usize = 50;
 const MAX_SLOT_NAME: usize = 63;
+const MAX_WORKERS: usize = 16;
 const DELIVERIES: [(&str, Delivery); 2] =
     [("at-least-once", Delivery::AtLeastOnce), ("exactly-once", Delivery::ExactlyOnce)];
 
@@ -73,7 +74,14 @@ fn postgres(entry: &Entry<'_>) -> Result<Postgres, Error> {
         publication: section.optional("publication", Entry::text)?,
         auto_recover: section.optional("auto_recover", Entry::boolean)?.unwrap_or(false),
         share_state: section.optional("share_state", Entry::boolean)?.unwrap_or(false),
+        catch_up_workers: section.optional("catch_up_workers", workers)?.unwrap_or(2),
     })
+}
+
+fn workers(entry: &Entry<'_>) -> Result<usize, Error> {
+    let wanted = format!("a whole number from 1 to {MAX_WORKERS}");
+    let count = entry.parsed(&wanted)?;
+    if (1..=MAX_WORKERS).contains(&count) { Ok(count) } else { Err(entry.expected(&wanted)) }
 }
 
 fn kafka(entry: &Entry<'_>) -> Result<Kafka, Error> {

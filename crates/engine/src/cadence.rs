@@ -11,7 +11,7 @@ const OTHERS_WROTE: u64 = 128 << 10;
 const FIRST_IDLE: Duration = Duration::from_secs(4);
 const LONGEST_IDLE: Duration = Duration::from_secs(300);
 const LOOK: Duration = Duration::from_secs(1);
-const STILL_LOOK: Duration = Duration::from_secs(10);
+const STILL_LOOK: Duration = Duration::from_secs(30);
 
 /// Decides when a checkpoint is worth storing.
 ///
@@ -88,10 +88,10 @@ mod tests {
                 let now = start + Duration::from_secs(*second);
                 polling.is_due(end(*second), now).then(|| polling.handle_look(end(*second), now)).is_some()
             };
-            (0..30).filter(&mut look).collect()
+            (0..70).filter(&mut look).collect()
         };
-        assert_eq!(looks(|second| Some(Lsn(u64::from(second >= 15)))), [1, 2, 12, 15, 16, 26]);
-        assert_eq!(looks(|_| None).len(), 29, "a leader that is not reading cannot tell");
+        assert_eq!(looks(|second| Some(Lsn(u64::from(second >= 35)))), [1, 2, 32, 35, 36, 66]);
+        assert_eq!(looks(|_| None).len(), 69, "a leader that is not reading cannot tell");
     }
 
     #[test]

@@ -53,6 +53,8 @@ pub trait Database<H: Host> {
     async fn set_up(&mut self, id: &str) -> Result<()>;
     /// Follows a configuration that has gained, lost or renamed an outbox. It needs the lock.
     async fn prepare_tables(&self, state: &State) -> Result<()>;
+    /// Has the slot free the log that slices have covered. It needs the lock.
+    async fn release_log(&self, slot: &str) -> Result<()>;
     /// Takes the slot, gives up the lock, and claims the lease for `term`. `None` if another process was quicker.
     async fn take_over(self, state: &State, term: i64) -> Result<Option<Term<H>>>;
 }
@@ -73,6 +75,9 @@ pub struct Term<H: Host> {
 
 /// The events of the pipeline's slot. Dropping it frees the slot.
 pub trait Log: Source {
+    /// From now on a long backlog may come from slices, which other backends decode side by side. The log then ends
+    /// where they do, which after a failure can be inside a transaction. It takes a new term to go on.
+    fn allow_slices(&mut self);
     /// Sends the last confirmation, and waits briefly until the slot is free.
     async fn close(self);
 }

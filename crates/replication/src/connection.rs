@@ -18,8 +18,8 @@ const SYNTAX_ERROR: &str = "42601";
 
 /// A replication connection that is not streaming yet.
 pub struct Connection {
-    wire: Wire,
-    frames: Frames,
+    pub(crate) wire: Wire,
+    pub(crate) frames: Frames,
     system: System,
     application_name: String,
 }
@@ -48,7 +48,7 @@ impl Connection {
     pub async fn open(database: &Database, application_name: &str) -> Result<Self, Error> {
         let timeout = SENDER_TIMEOUT.as_millis().to_string();
         let mut wire = database.replication(application_name, &[("wal_sender_timeout", &timeout)]).await?;
-        let mut frames = Frames::new();
+        let mut frames = Frames::default();
 
         let row = match query(&mut wire, &mut frames, "IDENTIFY_SYSTEM").await {
             Err(error) if error.code() == Some(SYNTAX_ERROR) => return Err(Error::Pooler),
@@ -116,25 +116,31 @@ impl Connection {
         let command = format!(
             "START_REPLICATION SLOT {} LOGICAL {from} (proto_version '1', publication_names {}, messages 'true')",
             quote_ident(slot),
-            quote_literal(&quote_ident(publication)),
+            publication_names(publication),
         );
 
         let command = match encoding {
-            Some(_) => self.stop_converting(&command).await?,
+            Some(_) => {
+                let convert =
+                    format!("SELECT encode(convert_to({}, 'SQL_ASCII'), 'hex')", quote_literal(&command));
+                let converted: String = field(&self.query(&convert).await?, 0)?;
+                self.stop_converting().await?;
+                hex::decode(converted).map_err(|_| Error::garbled("converted command"))?
+            }
             None => command.into_bytes(),
         };
         query(&mut self.wire, &mut self.frames, command).await?;
         Ok(Stream::new(self.wire, self.frames, round_trip, encoding.map(Transcoder::new)))
     }
 
-    /// Has Postgres send text as it is stored. It then expects the same of us, so this also gives
-    /// `next_command` in the database's encoding.
-    async fn stop_converting(&mut self, next_command: &str) -> Result<Vec<u8>, Error> {
-        let convert =
-            format!("SELECT encode(convert_to({}, 'SQL_ASCII'), 'hex')", quote_literal(next_command));
-        let converted: String = field(&self.query(&convert).await?, 0)?;
-        self.query("SET client_encoding = 'SQL_ASCII'").await?;
-        hex::decode(converted).map_err(|_| Error::garbled("converted command"))
+    /// Has Postgres send text as it is stored. It then expects commands in the database's encoding too.
+    pub(crate) async fn stop_converting(&mut self) -> Result<(), Error> {
+        self.query("SET client_encoding = 'SQL_ASCII'").await.map(drop)
+    }
+
+    /// Leaves the answer to the caller.
+    pub(crate) async fn send(&mut self, command: String) -> Result<(), Error> {
+        send(&mut self.wire, command.as_bytes()).await
     }
 
     /// The best of a few, since a busy machine delays some.
@@ -149,13 +155,20 @@ impl Connection {
     }
 }
 
-async fn query(wire: &mut Wire, frames: &mut Frames, command: impl AsRef<[u8]>) -> Result<Row, Error> {
+/// The value of pgoutput's option, as an SQL literal.
+pub(crate) fn publication_names(publication: &str) -> String {
+    quote_literal(&quote_ident(publication))
+}
+
+async fn send(wire: &mut Wire, command: &[u8]) -> Result<(), Error> {
     // The library's own Query message takes only UTF-8.
-    let command = command.as_ref();
     let request = [b"Q", &(command.len() as u32 + 5).to_be_bytes()[..], command, b"\0"].concat();
     wire.socket.write_all(&request).await?;
-    wire.socket.flush().await?;
+    Ok(wire.socket.flush().await?)
+}
 
+async fn query(wire: &mut Wire, frames: &mut Frames, command: impl AsRef<[u8]>) -> Result<Row, Error> {
+    send(wire, command.as_ref()).await?;
     let mut row = Row::new();
     loop {
         let Some(frame) = frames.next()? else {
@@ -176,7 +189,7 @@ async fn query(wire: &mut Wire, frames: &mut Frames, command: impl AsRef<[u8]>) 
     }
 }
 
-fn field<T: FromStr>(row: &Row, index: usize) -> Result<T, Error> {
+pub(crate) fn field<T: FromStr>(row: &Row, index: usize) -> Result<T, Error> {
     row.get(index)
         .and_then(|value| value.as_ref()?.parse().ok())
         .ok_or_else(|| Error::garbled("replication command result"))

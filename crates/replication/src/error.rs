@@ -21,6 +21,12 @@ pub enum Error {
     Closed,
     #[error("Postgres sent nothing on the replication connection for {0:?}")]
     Silent(Duration),
+    #[error("a slice was left unread for {0:?}, so decoding is not what limits the rate")]
+    Unread(Duration),
+    #[error(
+        "a transaction in the backlog was open for so long that each slice would read too much log again"
+    )]
+    HeldBack,
     #[error("this process was suspended for so long that another may hold the slot")]
     Suspended,
     #[error("the publication did not exist at this point in the log: {0}")]
@@ -54,7 +60,9 @@ impl From<Error> for outboxd_base::Error {
             Server(error) => classify(Some(&error.code), format!("Postgres: {error}")),
             // The message arrived whole, so Postgres would send the same bytes on every attempt.
             Malformed(_) => Self::gap(format!("{error}, which the relay cannot read past")),
-            Io(_) | Closed | Silent(_) | Suspended => Self::Transient(error.to_string()),
+            Io(_) | Closed | Silent(_) | Unread(_) | HeldBack | Suspended => {
+                Self::Transient(error.to_string())
+            }
         }
     }
 }

@@ -14,6 +14,7 @@ const BUFFER: usize = 256 << 10;
 const LARGEST_FRAME: usize = (1 << 30) + 1024;
 const HEADER: usize = 5;
 
+#[derive(Default)]
 pub(crate) struct Frames {
     buffer: Vec<u8>,
     /// Where the first frame not yet handed out begins.
@@ -26,8 +27,8 @@ pub(crate) struct Frame {
 }
 
 impl Frames {
-    pub(crate) fn new() -> Self {
-        Self { buffer: Vec::with_capacity(BUFFER), start: 0 }
+    pub(crate) fn len(&self) -> usize {
+        self.buffer.len()
     }
 
     /// The tag and whole length of the next frame, once its header is in.
@@ -63,6 +64,12 @@ impl Frames {
     #[inline]
     pub(crate) fn body(&self, frame: &Frame) -> &[u8] {
         &self.buffer[frame.range.start + HEADER..frame.range.end]
+    }
+
+    /// Splits off the frames that have been handed out since the last `fill`, to be read again.
+    pub(crate) fn take_read(&mut self) -> Option<Self> {
+        let rest = (self.start > 0).then(|| self.buffer.split_off(std::mem::take(&mut self.start)))?;
+        Some(Self { buffer: std::mem::replace(&mut self.buffer, rest), start: 0 })
     }
 
     /// Parses a frame of the ordinary protocol. ErrorResponse becomes an error, and notices are dealt with.
@@ -111,7 +118,7 @@ mod tests {
     async fn a_large_frame_arrives_whole_and_its_memory_is_returned() {
         let large = vec![7; 3 * BUFFER];
         let bytes = [b"d", &(large.len() as u32 + 4).to_be_bytes()[..], &large, b"c\0\0\0\x04"].concat();
-        let (mut frames, mut socket, mut seen) = (Frames::new(), &bytes[..], Vec::new());
+        let (mut frames, mut socket, mut seen) = (Frames::default(), &bytes[..], Vec::new());
         while frames.fill(&mut socket).await.is_ok() {
             while let Some(frame) = frames.next().unwrap() {
                 seen.push((frame.tag, frames.body(&frame).to_vec()));
@@ -124,7 +131,7 @@ mod tests {
     #[tokio::test]
     async fn an_impossible_length_is_refused_before_allocating() {
         for header in [b"d\x7f\xff\xff\xff", b"d\xff\xff\xff\xff", b"d\0\0\0\x03"] {
-            let mut frames = Frames::new();
+            let mut frames = Frames::default();
             frames.fill(&mut &header[..]).await.unwrap();
             assert!(frames.next().is_err());
         }

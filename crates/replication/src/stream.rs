@@ -1,10 +1,9 @@
-use std::os::fd::{AsFd, OwnedFd};
 use std::time::Duration;
 
 use outboxd_connect::{Backend, Socket, Wire};
 use outboxd_decoder::pgoutput::Message;
 use outboxd_decoder::wire::ServerMessage;
-use outboxd_decoder::{Change, Sequencer, Transcoder};
+use outboxd_decoder::{Change, Malformed, Sequencer, Transcoder};
 use postgres_protocol::message::backend::{COMMAND_COMPLETE_TAG, COPY_DATA_TAG, COPY_DONE_TAG};
 use tokio::io::ReadHalf;
 use tokio::time::{Instant, sleep, sleep_until, timeout, timeout_at};
@@ -12,7 +11,8 @@ use tokio_util::task::AbortOnDropHandle;
 
 use crate::frames::Frames;
 use crate::pacing::Pacer;
-use crate::{Error, Feedback, window};
+use crate::window::Window;
+use crate::{Error, Feedback};
 
 /// A walsender answers the status timer well within this, unless it is busy with one transaction.
 const SILENCE: Duration = Duration::from_secs(4);
@@ -29,9 +29,7 @@ pub struct Stream {
     transcoder: Option<Transcoder>,
     sequencer: Sequencer,
     pacer: Pacer,
-    /// The socket again, for its options, and the window that it has.
-    descriptor: Option<OwnedFd>,
-    window: Option<usize>,
+    window: Window,
     last_heard: Instant,
     walsender: Backend,
     /// Ends when the walsender turns out not to be working on anything that it would send.
@@ -47,10 +45,7 @@ impl Stream {
         round_trip: Duration,
         transcoder: Option<Transcoder>,
     ) -> Self {
-        let (pacer, descriptor) = (
-            Pacer::new(round_trip, window::widest(), Instant::now()),
-            socket.as_fd().try_clone_to_owned().ok(),
-        );
+        let (pacer, window) = (Pacer::new(round_trip, Window::widest(), Instant::now()), Window::of(&socket));
         let (socket, writer) = tokio::io::split(socket);
         let feedback = Feedback::new();
         let reporter = AbortOnDropHandle::new(tokio::spawn(feedback.clone().report(writer)));
@@ -60,8 +55,7 @@ impl Stream {
             transcoder,
             sequencer: Sequencer::default(),
             pacer,
-            descriptor,
-            window: None,
+            window,
             last_heard: Instant::now(),
             walsender,
             watchdog: None,
@@ -79,6 +73,12 @@ impl Stream {
         self.pacer.is_behind()
     }
 
+    /// For a stream that is not being read, and so would not notice that its walsender has gone.
+    pub fn ensure_open(&self) -> Result<(), Error> {
+        self.feedback.ensure_held()?;
+        if self.reporter.is_finished() { Err(Error::Closed) } else { Ok(()) }
+    }
+
     /// The next change that is already in the buffer.
     #[inline]
     pub fn poll_change(&mut self) -> Result<Option<Change<'_>>, Error> {
@@ -92,8 +92,7 @@ impl Stream {
         };
         let change = match ServerMessage::parse(self.frames.body(&frame))? {
             ServerMessage::XLogData { sent_at, data } => {
-                let message =
-                    Message::parse(self.transcoder.as_mut().map_or(Ok(data), |it| it.convert(data))?)?;
+                let message = parse(&mut self.transcoder, data)?;
                 if let Some(committed_at) = self.sequencer.committed_at() {
                     self.pacer.handle_message(committed_at, sent_at, data.len());
                 }
@@ -113,10 +112,8 @@ impl Stream {
         if self.frames.has_next()? {
             return Ok(());
         }
-        if let (Some(wanted), Some(socket)) = (self.pacer.window(), &self.descriptor)
-            && self.window.replace(wanted) != Some(wanted)
-        {
-            window::fix(socket.into(), wanted);
+        if let Some(bytes) = self.pacer.window() {
+            self.window.fix(bytes);
         }
         if let Some(due) = self.pacer.next_read(self.last_heard) {
             sleep_until(due).await;
@@ -166,6 +163,14 @@ impl Stream {
         // The slot's position is only a lower bound, so an unheard goodbye costs nothing.
         let _ = timeout(CLOSE_TIMEOUT, goodbye).await;
     }
+}
+
+#[inline]
+pub(crate) fn parse<'a>(
+    transcoder: &'a mut Option<Transcoder>,
+    data: &'a [u8],
+) -> Result<Message<'a>, Malformed> {
+    Message::parse(transcoder.as_mut().map_or(Ok(data), |it| it.convert(data))?)
 }
 
 fn name_missing_publication(error: Error) -> Error {

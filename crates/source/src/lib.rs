@@ -19,7 +19,7 @@ mod streamed;
 mod visit;
 
 pub use definition::Definition;
-pub use feed::{Feed, Guard};
+pub use feed::{Feed, Guard, Workers};
 pub use outbox::{Outbox, Outboxes, reading_error};
 pub use rows::{Rows, open_snapshot};
 pub use streamed::Streamed;

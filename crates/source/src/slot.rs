@@ -96,7 +96,7 @@ pub struct SlotCopy {
 
 impl SlotCopy {
     pub async fn take(sql: &Sql, source: &str) -> Result<Self> {
-        let mut connection = Connection::open(sql.server(), "outboxd-replay").await?;
+        let mut connection = Connection::open(sql.server(), "outboxd-reader").await?;
         let name = format!("outboxd_temporary_{}", connection.pid());
         let copy = format!(
             "SELECT lsn FROM pg_copy_logical_replication_slot({}, '{name}', true)",
@@ -112,6 +112,15 @@ impl SlotCopy {
         let from = row.first().and_then(|lsn| lsn.as_ref()?.parse().ok());
         let from = from.ok_or_else(|| Error::Transient(format!("slot {source} has no position yet")))?;
         Ok(Self { name, from, connection })
+    }
+
+    /// Skips the log up to `to`, which is quicker than having the walsender skip it.
+    pub(crate) async fn advance(&mut self, to: Lsn) -> Result<()> {
+        self.connection
+            .query(&format!("SELECT pg_replication_slot_advance('{}', '{to}')", self.name))
+            .await?;
+        self.from = to;
+        Ok(())
     }
 }
 

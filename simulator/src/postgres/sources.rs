@@ -12,9 +12,10 @@ use outboxd_engine::{Item, Link, Place, Position, Shape, Source, State};
 
 use super::Session;
 use crate::events::{Id, Row};
+use crate::faults::Fault;
 use crate::runtime::{Virtual, millis, number, pick, sleep};
 use crate::trace::trace;
-use crate::world::{World, world};
+use crate::world::{World, strikes, world};
 
 const KEEPALIVE: Duration = Duration::from_secs(1);
 /// Below this size no run holds enough events for the check of memory to be worth its time.
@@ -55,16 +56,30 @@ pub(crate) struct Log {
     sent: VecDeque<Message>,
     /// How many of the messages that were sent have arrived.
     arrived: usize,
+    allows_slices: bool,
+    /// While the log comes from slices, how many more bursts of messages they give.
+    slices_left: Option<usize>,
 }
 
 impl Log {
     pub(super) fn new(session: Session, start: Lsn, from: Position) -> Self {
-        Self { session, reader: Reader::new(), from, decoded: start, sent: VecDeque::new(), arrived: 0 }
+        let (sent, arrived, allows_slices, slices_left) = Default::default();
+        Self {
+            session,
+            reader: Reader::new(),
+            from,
+            decoded: start,
+            sent,
+            arrived,
+            allows_slices,
+            slices_left,
+        }
     }
 
-    /// A walsender that has lost the slot sends nothing more.
+    /// A walsender that has lost the slot sends nothing more. Slices have slots of their own, and go on.
     fn decode(&mut self, World { postgres, .. }: &mut World) {
-        if postgres.slot_holder != Some(self.session.0) || postgres.log_end <= self.decoded {
+        let can_decode = self.slices_left.is_some() || postgres.slot_holder == Some(self.session.0);
+        if !can_decode || postgres.log_end <= self.decoded {
             return;
         }
         for commit in &postgres.log[postgres.log.partition_point(|it| it.origin.commit_lsn < self.decoded)..]
@@ -91,6 +106,15 @@ impl Source for Log {
 
     async fn fill(&mut self) -> Result<bool> {
         while self.arrived == 0 {
+            match &mut self.slices_left {
+                Some(0) => return Ok(false),
+                Some(left) => *left -= 1,
+                None if self.allows_slices && strikes(Fault::Slices, 1.0) => {
+                    trace!("catches up in slices");
+                    self.slices_left = Some(number(0..10));
+                }
+                None => {}
+            }
             world(|world| self.decode(world));
             if !self.sent.is_empty() {
                 sleep(millis(0..1)).await;
@@ -110,6 +134,10 @@ impl Source for Log {
 }
 
 impl outboxd_engine::Log for Log {
+    fn allow_slices(&mut self) {
+        self.allows_slices = true;
+    }
+
     async fn close(self) {
         sleep(millis(0..2)).await;
     }

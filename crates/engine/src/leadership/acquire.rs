@@ -43,6 +43,7 @@ impl<H: Host> Engine<H> {
         report_failover(&state, &system, carryover);
         state.ensure_continuous(slot.as_ref(), &system)?;
         database.prepare_tables(&state).await?;
+        database.release_log(&slot_name).await?;
 
         // A random term is never one that was used before, not even in a restored database.
         let number = (H::Runtime::random() >> 1).max(1) as i64;

@@ -109,17 +109,23 @@ impl<H: Host> Engine<H> {
         self.metrics.set_role(Role::Leader);
         carryover.has_worked = true;
         let outcome = self.publish(&mut pipeline, backfill, &mut log, &state).await;
-        if outcome.is_err() {
+        *reservation = match outcome {
             // The first failure is the one to report.
-            *reservation = H::Runtime::timeout(SALVAGE_TIMEOUT, self.salvage(&mut pipeline)).await.flatten();
-        }
+            Err(_) => H::Runtime::timeout(SALVAGE_TIMEOUT, self.salvage(&mut pipeline)).await.flatten(),
+            Ok(End::Exhausted) => {
+                tracing::info!("returning to the stream");
+                let locked = H::Runtime::timeout(SALVAGE_TIMEOUT, self.lock()).await.flatten();
+                locked.map(|database| (database, Receipts::default()))
+            }
+            Ok(End::Stopping | End::NextPublication) => None,
+        };
         let sent = pipeline.last_event.map(|event| (system.history.current(), event.commit_lsn));
         carryover.fence_failures = pipeline.transactions.failures;
         carryover.sent = sent.or(carryover.sent);
         carryover.precautions = std::mem::take(pipeline.dispatcher.sender.publisher.precautions());
         drop(pipeline);
         log.close().await;
-        outcome
+        outcome.map(drop)
     }
 
     async fn publish(
@@ -128,7 +134,7 @@ impl<H: Host> Engine<H> {
         mut backfill: H::Backfill,
         log: &mut H::Log,
         state: &State,
-    ) -> Result<()> {
+    ) -> Result<End> {
         if self.settings.exactly_once {
             // This term's notes count only once it has stored a checkpoint.
             pipeline.settle().await?;
@@ -141,6 +147,7 @@ impl<H: Host> Engine<H> {
         drop(backfill);
         if end == End::Exhausted {
             tracing::info!(slot = state.slot, position = %state.progress.position.lsn, "streaming");
+            log.allow_slices();
             end = pipeline.run(log).await?;
         }
         pipeline.settle().await?;
@@ -148,18 +155,19 @@ impl<H: Host> Engine<H> {
             pipeline.write(Write::SwitchPublication).await?;
             tracing::info!("moved to the relay's own publication");
         }
-        Ok(())
+        Ok(end)
     }
 
     async fn salvage(&self, pipeline: &mut Pipeline<'_, H>) -> Option<Reservation<H>> {
         // The lock comes first, so that the checkpoint which the salvage stores proves that we led until then.
-        let mut locked = None;
-        if pipeline.dispatcher.sender.publisher.is_topics_fault()
-            && let Ok(database) = self.host.connect().await
-            && let Ok(true) = database.try_lock().await
-        {
-            locked = Some(database);
-        }
+        let is_topics_fault = pipeline.dispatcher.sender.publisher.is_topics_fault();
+        let locked = if is_topics_fault { self.lock().await } else { None };
         locked.zip(pipeline.salvage().await.ok())
+    }
+
+    /// A connection that holds the set-up lock, so that no standby takes the slot once it is free.
+    async fn lock(&self) -> Option<H::Database> {
+        let database = self.host.connect().await.ok()?;
+        database.try_lock().await.ok()?.then_some(database)
     }
 }

@@ -43,8 +43,8 @@ struct Session<H: Host> {
     receipts: Receipts,
 }
 
-/// Keeps the lead for this process from one session to the next, after a failure that a standby would only have
-/// to discover again. The connection holds the set-up lock, so while it lives no other process has led.
+/// Keeps the lead for this process from one session to the next, after slices, or after a failure that a standby
+/// would only have to discover again. The connection holds the set-up lock, so while it lives no other process has led.
 type Reservation<H> = (<H as Host>::Database, Receipts);
 
 /// What one session passes to the next.
@@ -80,7 +80,9 @@ impl<H: Host> Engine<H> {
             let mut outcome = self.session(&mut carryover, &mut reservation).await;
             let was_established =
                 self.metrics.role() == Role::Leader && H::Runtime::now() - started > ESTABLISHED;
-            self.metrics.set_role(Role::Connecting);
+            if outcome.is_err() || reservation.is_none() {
+                self.metrics.set_role(Role::Connecting);
+            }
             if let Err(Error::Gap(gap)) = &outcome
                 && gap.failover
                 && self.settings.auto_recover

@@ -9,7 +9,7 @@ use outboxd_engine::{Event, Item, Place, Position, Source, State};
 use outboxd_relay::Deployment;
 use outboxd_source::guard::Fingerprint;
 use outboxd_source::slot::SlotCopy;
-use outboxd_source::{Feed, Outboxes, Rows};
+use outboxd_source::{Feed, Outboxes, Rows, Workers};
 
 /// A copy lets go of the log behind it in steps of this size.
 const CONFIRM_BYTES: u64 = 16 << 20;
@@ -32,7 +32,7 @@ pub(crate) struct Events {
 }
 
 pub(crate) enum Reader {
-    Log { feed: Box<Feed>, limits: Limits, confirmed: Lsn },
+    Log { feed: Box<Feed>, limits: Limits, confirmed: Lsn, given: Position },
     Table(Rows),
 }
 
@@ -54,7 +54,9 @@ impl Events {
         let (sql, names) = (deployment.duplicate().await?.sql, (&*copy.name, &*state.publication));
         let feed =
             Feed::open(&sql, copy.connection, names, from, outboxes, Fingerprint::stored(state)?).await?;
-        let reader = Reader::Log { feed: Box::new(feed.until(limits.end)), limits, confirmed: from.lsn };
+        let feed =
+            feed.until(limits.end).with_workers(Workers::new(deployment.config.postgres.catch_up_workers));
+        let reader = Reader::Log { feed: Box::new(feed), limits, confirmed: from.lsn, given: from };
         Ok(Self { recovered: None, reader, sql })
     }
 
@@ -70,16 +72,21 @@ impl Events {
 impl Source for Events {
     #[inline]
     async fn next(&mut self) -> Result<Option<Item<'_>>> {
-        let (feed, Limits { start, end, until }) = match (&mut self.recovered, &mut self.reader) {
+        let (feed, Limits { start, end, until }, given) = match (&mut self.recovered, &mut self.reader) {
             (Some(recovered), _) => return recovered.next().await,
             (None, Reader::Table(rows)) => return rows.next().await,
-            (None, Reader::Log { feed, limits, .. }) => (feed, limits),
+            (None, Reader::Log { feed, limits, given, .. }) => (feed, limits, given),
         };
+        // It is done here because `fill` may be cancelled.
+        if feed.is_cut_short() {
+            **feed = Box::pin(feed.reopen(*given)).await?;
+        }
         let item = feed.next().await.map_err(unreadable)?;
         let Some(Item::Event(Event { place: Place::Log { origin, .. }, .. })) = &item else {
             return Ok(item);
         };
         let position = Position::before(origin);
+        *given = Position::after(origin);
         if until.is_some_and(|until| origin.committed_at > until.as_microsecond()) {
             *end = position.min(*end);
         }
@@ -103,7 +110,7 @@ impl Source for Events {
         match &mut self.reader {
             Reader::Table(rows) => rows.fill().await,
             _ if self.sql.is_closed() => Err(Error::Transient("Postgres closed the connection".into())),
-            Reader::Log { feed, limits, confirmed } => {
+            Reader::Log { feed, limits, confirmed, .. } => {
                 if feed.reached.lsn.since(*confirmed) >= CONFIRM_BYTES {
                     *confirmed = feed.reached.lsn;
                     feed.feedback().confirm(*confirmed);
@@ -111,7 +118,7 @@ impl Source for Events {
                 if limits.until.is_some() {
                     feed.end = limits.end;
                 }
-                feed.fill().await.map_err(unreadable)
+                Ok(feed.fill().await.map_err(unreadable)? || feed.is_cut_short())
             }
         }
     }

@@ -8,7 +8,7 @@ use outboxd_checkpoint::{Backfill, Lease, migrations};
 use outboxd_decoder::System;
 use outboxd_engine::{Database, Slot, State, Term};
 use outboxd_source::guard::Fingerprint;
-use outboxd_source::{Feed, Guard, pruning, slot};
+use outboxd_source::{Feed, Guard, Workers, pruning, slot};
 
 use super::Servers;
 use super::links::Connections;
@@ -21,77 +21,84 @@ use crate::{Deployment, delivered};
 const LOCK_SILENCE: u32 = 15_000;
 const NO_LIMIT: u32 = 0;
 
-pub struct Candidate(pub(super) Deployment);
+pub struct Candidate {
+    pub(super) deployment: Deployment,
+    pub(super) workers: Workers,
+}
 
 impl Candidate {
     async fn limit_silence(&self, millis: u32) -> Result<()> {
-        Ok(self.0.sql.batch_execute(&format!("SET idle_session_timeout = {millis}")).await?)
+        Ok(self.deployment.sql.batch_execute(&format!("SET idle_session_timeout = {millis}")).await?)
     }
 }
 
 impl Database<Servers> for Candidate {
     fn is_closed(&self) -> bool {
-        self.0.sql.is_closed()
+        self.deployment.sql.is_closed()
     }
 
     fn planned_slot(&self) -> &str {
-        self.0.planned_slot()
+        self.deployment.planned_slot()
     }
 
     async fn state(&self) -> Result<Option<State>> {
-        self.0.store().state().await
+        self.deployment.store().state().await
     }
 
     async fn slot(&self, name: &str) -> Result<Option<Slot>> {
-        slot::find(&self.0.sql, name).await
+        slot::find(&self.deployment.sql, name).await
     }
 
     async fn system(&self) -> Result<System> {
-        self.0.system().await
+        self.deployment.system().await
     }
 
     async fn try_lock(&self) -> Result<bool> {
         self.limit_silence(LOCK_SILENCE).await?;
-        self.0.store().try_lock().await
+        self.deployment.store().try_lock().await
     }
 
     async fn ensure_could_lead(&self) -> Result<()> {
-        let outboxes = self.0.outboxes().await?;
-        let Some(state) = self.0.store().state_if_ready().await? else { return Ok(()) };
-        tables::Known::load(&self.0.sql, &state, &outboxes).await.map(drop)
+        let outboxes = self.deployment.outboxes().await?;
+        let Some(state) = self.deployment.store().state_if_ready().await? else { return Ok(()) };
+        tables::Known::load(&self.deployment.sql, &state, &outboxes).await.map(drop)
     }
 
     async fn set_up(&mut self, id: &str) -> Result<()> {
         let state = self.state().await?;
         if !state.as_ref().is_some_and(|state| state.ready) {
             self.limit_silence(NO_LIMIT).await?;
-            setup::first_start(&mut self.0, state, id).await?;
-        } else if !self.0.store().is_upgraded().await? {
+            setup::first_start(&mut self.deployment, state, id).await?;
+        } else if !self.deployment.store().is_upgraded().await? {
             // Nobody is streaming, so no older relay of this pipeline can be surprised by it.
             let remedy =
                 "cannot upgrade schema outboxd (its owner can, with what `outboxd init --print-sql` prints)";
-            migrations::apply(&mut self.0.sql).await.map_err(|error| error.context(remedy))?;
+            migrations::apply(&mut self.deployment.sql).await.map_err(|error| error.context(remedy))?;
             tracing::info!(version = migrations::LATEST, "upgraded schema outboxd");
         }
         Ok(())
     }
 
     async fn prepare_tables(&self, state: &State) -> Result<()> {
-        let guards = Guards::new(&self.0, Lease::inherit(state), state);
-        let fingerprint = guards.enforce(&self.0.sql, &Fingerprint::stored(state)?).await?;
-        let outboxes = self.0.outboxes().await?;
+        let guards = Guards::new(&self.deployment, Lease::inherit(state), state);
+        let fingerprint = guards.enforce(&self.deployment.sql, &Fingerprint::stored(state)?).await?;
+        let outboxes = self.deployment.outboxes().await?;
         for outbox in outboxes.iter() {
-            pruning::ensure_possible(&self.0.sql, outbox).await?;
+            pruning::ensure_possible(&self.deployment.sql, outbox).await?;
         }
         if !tables::agree(state, &fingerprint, &outboxes) {
             self.limit_silence(NO_LIMIT).await?;
-            tables::reconcile(&self.0, state, &outboxes).await?;
+            tables::reconcile(&self.deployment, state, &outboxes).await?;
         }
-        delivered::start::record(&self.0, state, &outboxes).await
+        delivered::start::record(&self.deployment, state, &outboxes).await
+    }
+
+    async fn release_log(&self, slot: &str) -> Result<()> {
+        self.workers.release_log(&self.deployment.sql, slot).await
     }
 
     async fn take_over(self, expected: &State, term: i64) -> Result<Option<Term<Servers>>> {
-        let (deployment, sql) = (&self.0, &self.0.sql);
+        let (deployment, sql) = (&self.deployment, &self.deployment.sql);
         let (outboxes, connection) = (deployment.outboxes().await?, deployment.replication().await?);
         let (system, walsender) = (connection.system().clone(), connection.pid());
         let (names, from) = ((&*expected.slot, &*expected.publication), expected.progress.position);
@@ -120,11 +127,11 @@ impl Database<Servers> for Candidate {
             let guards = for_log.clone();
             async move { guards.enforce(sql, known).await }.boxed()
         });
-        log.lead(&state, guard)?;
+        log.lead(&state, guard, self.workers)?;
         let links = Arc::new(Connections::new(deployment, lease, &log));
         let rows = state.progress.backfill..state.backfill_total;
         let backfill = Backfill::new(sql.server(), &state.name, outboxes.clone(), rows);
-        let store = Leader::new(self.0, guards, outboxes, Fingerprint::stored(&state)?);
+        let store = Leader::new(self.deployment, guards, outboxes, Fingerprint::stored(&state)?);
         Ok(Some(Term { state, slot, system, store, links, log, backfill }))
     }
 }

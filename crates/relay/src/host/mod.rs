@@ -12,7 +12,7 @@ use outboxd_checkpoint::Backfill;
 use outboxd_config::{Config, Delivery};
 use outboxd_engine::{Engine, Host, Settings};
 use outboxd_kafka::{Cluster, Producer};
-use outboxd_source::Feed;
+use outboxd_source::{Feed, Workers};
 use tokio_util::sync::CancellationToken;
 
 use crate::Deployment;
@@ -23,6 +23,7 @@ pub type Recover = fn(Arc<Config>) -> LocalBoxFuture<'static, Result<()>>;
 pub struct Servers {
     config: Arc<Config>,
     cluster: Cluster,
+    workers: Workers,
     recover: Recover,
 }
 
@@ -36,7 +37,8 @@ pub fn engine(config: Arc<Config>, recover: Recover, stop: CancellationToken) ->
         max_parked_bytes: config.parking.max_size,
         topic_grace: config.parking.topic_grace,
     };
-    let host = Servers { cluster: Cluster::new(&config.kafka)?, config, recover };
+    let workers = Workers::new(config.postgres.catch_up_workers);
+    let host = Servers { cluster: Cluster::new(&config.kafka)?, workers, config, recover };
     Ok(Engine { host, settings, metrics: Arc::default(), tracer: None, stop })
 }
 
@@ -50,7 +52,8 @@ impl Host for Servers {
     type Backfill = Backfill;
 
     async fn connect(&self) -> Result<Self::Database> {
-        Ok(database::Candidate(Deployment::connect(self.config.clone()).await?))
+        let deployment = Deployment::connect(self.config.clone()).await?;
+        Ok(database::Candidate { deployment, workers: self.workers.clone() })
     }
 
     async fn connect_kafka(

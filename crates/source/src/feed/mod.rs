@@ -1,5 +1,7 @@
 //! The log as a source of events: picks our rows and messages out of a replication stream.
 
+mod catch_up;
+mod changes;
 mod resolver;
 
 use std::sync::Arc;
@@ -10,17 +12,23 @@ use outboxd_connect::{Link, Sql, server_encoding};
 use outboxd_decoder::pgoutput::Relation;
 use outboxd_decoder::{Change, History, Lsn, Origin};
 use outboxd_engine::{Event, Item, Log, OwnedEvent, Place, Position, Shape, Source, State};
-use outboxd_replication::{Connection, Feedback, Stream};
+use outboxd_replication::{Connection, Feedback};
 
+use self::catch_up::Subscription;
+pub use self::catch_up::Workers;
+use self::changes::Changes;
 pub use self::resolver::Guard;
 use self::resolver::{Prefixes, Resolver};
+use crate::Outboxes;
 use crate::guard::Fingerprint;
 use crate::marking::moves::{self, Moves, Notice};
-use crate::{Outboxes, slot};
+use crate::slot::{self, SlotCopy};
 
 pub struct Feed {
-    stream: Stream,
+    changes: Changes,
     history: History,
+    /// For the leader, until it may use them.
+    workers: Option<Workers>,
     from: Position,
     /// No event at or past this position is given.
     pub end: Position,
@@ -73,11 +81,41 @@ impl Feed {
         fingerprint: Fingerprint,
     ) -> Result<Self> {
         slot::ensure_asynchronous(sql, connection.application_name()).await?;
-        let (history, catalog) = (connection.system().history.clone(), sql.server().sql("outboxd").await?);
-        let stream = connection.start(slot, publication, from.lsn, server_encoding(sql).await?).await?;
+        let (server, system) = (sql.server().clone(), connection.system().clone());
+        let (catalog, encoding) = (server.sql("outboxd").await?, server_encoding(sql).await?);
+        let stream = connection.start(slot, publication, from.lsn, encoding.clone()).await?;
+        let history = system.history.clone();
+        let subscription =
+            Subscription { server, system, slot: slot.into(), publication: publication.into(), encoding };
         let (resolver, prefixes) = (Resolver::new(catalog, outboxes, fingerprint), Prefixes::new(outboxes)?);
-        let (end, (relations, held)) = (Lsn(u64::MAX).into(), Default::default());
-        Ok(Self { stream, history, from, end, reached: from, resolver, relations, prefixes, held })
+        let (changes, end) = (Changes::new(stream, subscription), Lsn(u64::MAX).into());
+        let (workers, relations, held) = Default::default();
+        Ok(Self { changes, history, workers, from, end, reached: from, resolver, relations, prefixes, held })
+    }
+
+    /// Reads a long backlog in slices. The feed can then be [cut short](Self::is_cut_short).
+    pub fn with_workers(mut self, workers: Workers) -> Self {
+        self.changes.workers = Some(workers);
+        self
+    }
+
+    /// Whether the slices have ended before the feed's end, so that it takes another stream to go on.
+    pub fn is_cut_short(&self) -> bool {
+        self.changes.has_ended() && self.reached < self.end
+    }
+
+    /// The same feed on a new copy of its slot, after the events before `from`.
+    pub async fn reopen(&self, from: Position) -> Result<Self> {
+        let (Subscription { slot, publication, .. }, from) =
+            (&self.changes.subscription, from.max(self.reached));
+        let Resolver { sql, outboxes, fingerprint, .. } = &self.resolver;
+        let mut copy = SlotCopy::take(sql, slot).await?;
+        copy.advance(from.lsn).await?;
+        let feed =
+            Self::open(sql, copy.connection, (&copy.name, publication), from, outboxes, fingerprint.clone());
+        let mut feed = feed.await?.until(self.end);
+        feed.changes.workers.clone_from(&self.changes.workers);
+        Ok(feed)
     }
 
     /// Ends before this position.
@@ -87,8 +125,8 @@ impl Feed {
 
     /// For the leader: goes on from `state`, as it stood once the lease was claimed. The feed stops at a breach of
     /// the guards before giving any row from after it, which would overtake the missed ones.
-    pub fn lead(&mut self, state: &State, guard: Guard) -> Result<()> {
-        self.from = state.progress.position;
+    pub fn lead(&mut self, state: &State, guard: Guard, workers: Workers) -> Result<()> {
+        (self.from, self.workers) = (state.progress.position, Some(workers));
         (self.resolver.fingerprint, self.resolver.guard) = (Fingerprint::stored(state)?, Some(guard));
         Ok(())
     }
@@ -101,7 +139,7 @@ impl Feed {
     }
 
     pub fn feedback(&self) -> Feedback {
-        self.stream.feedback()
+        self.changes.stream.feedback()
     }
 
     /// The connection that serves look-ups in the catalog.
@@ -111,8 +149,9 @@ impl Feed {
 
     /// Reads on until the stream fails, and says why it did.
     pub async fn into_failure(mut self) -> Error {
+        let stream = &mut self.changes.stream;
         loop {
-            if let Err(error) = self.stream.fill().await.and_then(|()| self.stream.poll_change().map(drop)) {
+            if let Err(error) = stream.fill().await.and_then(|()| stream.poll_change().map(drop)) {
                 return error.into();
             }
         }
@@ -120,8 +159,12 @@ impl Feed {
 }
 
 impl Log for Feed {
+    fn allow_slices(&mut self) {
+        self.changes.workers = self.workers.take();
+    }
+
     async fn close(self) {
-        self.stream.close().await;
+        self.changes.close().await;
     }
 }
 
@@ -135,7 +178,7 @@ impl Source for Feed {
             return Ok(None);
         }
         let is_new = |origin: &Origin| Position::before(origin) >= self.from;
-        let (shape, row, origin) = match self.stream.poll_change()? {
+        let (shape, row, origin) = match self.changes.poll(Lsn(self.end.lsn.0.saturating_add(1)))? {
             None => return Ok(None),
             Some(Change::Insert { origin, .. } | Change::Message { origin, .. })
                 if Position::before(&origin) >= self.end =>
@@ -202,14 +245,10 @@ impl Source for Feed {
     }
 
     async fn fill(&mut self) -> Result<bool> {
-        let has_more = self.reached < self.end;
-        if has_more && self.held.deferred.is_none() {
-            self.stream.fill().await?;
-        }
-        Ok(has_more)
+        Ok(self.reached < self.end && (self.held.deferred.is_some() || self.changes.fill().await?))
     }
 
     fn is_behind(&self) -> bool {
-        self.stream.is_behind()
+        self.changes.is_behind()
     }
 }

@@ -23,7 +23,7 @@ pub type Guard = Box<dyn for<'a> Fn(&'a Sql, &'a Fingerprint) -> BoxFuture<'a, R
 
 pub(super) struct Resolver {
     pub(super) sql: Sql,
-    outboxes: Outboxes,
+    pub(super) outboxes: Outboxes,
     pub(super) fingerprint: Fingerprint,
     pub(super) guard: Option<Guard>,
     /// Whatever committed below this has been covered by the guard.
