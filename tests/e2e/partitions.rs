@@ -1,6 +1,7 @@
 //! One partition stays unavailable while the others work.
 
-use outboxd_tests::{Checker, Fixture, Isolation, Kafka, Postgres, eventually};
+use outboxd_tests::{Checker, Fixture, Isolation, Kafka, PATIENCE, Postgres, block_on, eventually};
+use rdkafka::producer::{FutureProducer, FutureRecord, Producer};
 
 use crate::monitoring::Http;
 use crate::parking::NONE_PARKED;
@@ -64,8 +65,7 @@ fn a_partition_with_too_few_replicas_holds_up_only_its_own_events() {
 }
 
 /// Kafka 4.4 reports such a commit as done, and never tells the partition. The next abort then takes its records too.
-#[test]
-fn a_commit_that_misses_a_partition_without_a_leader_loses_nothing() {
+fn miss_a_commit(meanwhile: impl Fn(&Fixture, &str)) {
     let f = Fixture::on(Postgres::shared(), Kafka::builder().brokers(3).start());
     let (fragile, other, proxy) = (f.topic("fragile"), f.topic("other"), f.kafka.proxy());
     f.kafka.create_topic_on(
@@ -94,13 +94,52 @@ fn a_commit_that_misses_a_partition_without_a_leader_loses_nothing() {
     let mut relay = open_transaction("committed");
     f.kafka.stop(3);
     proxy.resume();
-    f.wait_until_confirmed();
+    meanwhile(&f, &fragile);
     relay.stop();
-    f.kafka.start_again(3);
 
     open_transaction("aborted").kill();
     proxy.cut();
     proxy.resume();
     let _relay = config.start();
-    Checker::from_query(&f.db, "SELECT id FROM outbox").delivered_to(&f.kafka, &[fragile, other]);
+    let ids = f.db.column("SELECT id FROM outbox");
+    eventually("every event to be committed", || {
+        let records = f.kafka.reader(Isolation::ReadCommitted).read(&[&fragile, &other]);
+        ids.iter().all(|id| records.iter().any(|record| record.header("id") == Some(id)))
+    });
+}
+
+#[test]
+fn a_commit_that_misses_a_partition_without_a_leader_loses_nothing() {
+    miss_a_commit(|f, _| {
+        f.wait_until_confirmed();
+        f.kafka.start_again(3);
+    });
+}
+
+#[test]
+fn another_producers_record_does_not_pass_for_the_missing_commit() {
+    miss_a_commit(|f, fragile| {
+        f.kafka.wait_for(&f.topic("other"), 1);
+        f.kafka.start_again(3);
+        let producer: FutureProducer = f.kafka.client_config().create().unwrap();
+        let sent = producer.send_result(FutureRecord::to(fragile).key("theirs").payload("")).unwrap();
+        block_on(sent).unwrap().unwrap();
+        f.wait_until_confirmed();
+    });
+}
+
+#[test]
+fn another_producers_open_transaction_does_not_hold_up_the_relay() {
+    let f = Fixture::new();
+    f.kafka.create_topic(&f.events(), 1, &[]);
+    let producer: FutureProducer = f.kafka.client_config().set("transactional.id", &f.name).create().unwrap();
+    producer.init_transactions(PATIENCE).and_then(|()| producer.begin_transaction()).unwrap();
+    let sent = producer.send_result(FutureRecord::to(&f.events()).key("theirs").payload("")).unwrap();
+    block_on(sent).unwrap().unwrap();
+    let relay = f.config().set("delivery", "exactly-once").start();
+    f.write(20);
+    f.wait_until_confirmed();
+    producer.abort_transaction(PATIENCE).unwrap();
+    f.delivered().exactly_once();
+    assert_eq!(relay.logged("reconnecting"), 0);
 }

@@ -121,8 +121,7 @@ impl Cluster {
                 .remove("message.timeout.ms")
                 .remove("delivery.timeout.ms")
                 .remove("enable.gapless.guarantee");
-            // The wait for markers asks where partitions end, and other producers' transactions must not hide that.
-            config.set("transactional.id", id).set("isolation.level", "read_uncommitted");
+            config.set("transactional.id", id);
         }
         Ok(config)
     }

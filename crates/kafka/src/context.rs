@@ -31,8 +31,8 @@ pub struct Context {
     trouble: Mutex<Option<Trouble>>,
 }
 
-/// The topic, the partition and the last offset of each run of records.
-pub(crate) type Written = Vec<(String, i32, i64)>;
+/// The topic, the partition, and the first and last offsets of each run of records.
+pub(crate) type Written = Vec<(String, i32, (i64, i64))>;
 
 /// The most telling connection error so far.
 #[derive(Clone)]
@@ -112,8 +112,8 @@ impl ProducerContext for Context {
         if let (Some(written), Ok(message)) = (&mut *self.written.lock(), result) {
             let (topic, partition, offset) = (message.topic(), message.partition(), message.offset());
             match written.last_mut().filter(|run| run.1 == partition && run.0 == topic) {
-                Some(run) => run.2 = offset,
-                None => written.push((topic.to_owned(), partition, offset)),
+                Some(run) => run.2.1 = offset,
+                None => written.push((topic.to_owned(), partition, (offset, offset))),
             }
         }
         let mut reports = self.reports.lock();

@@ -12,12 +12,12 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use outboxd_publisher::Outgoing;
-use rdkafka::TopicPartitionList;
 use rdkafka::bindings::rd_kafka_vtype_t::*;
 use rdkafka::bindings::*;
 use rdkafka::error::RDKafkaErrorCode;
 use rdkafka::message::BorrowedMessage;
 use rdkafka::producer::{Producer, ThreadedProducer};
+use rdkafka::{Offset, TopicPartitionList};
 
 use crate::Context;
 
@@ -26,11 +26,6 @@ use crate::Context;
 unsafe extern "C" {
     fn rd_kafka_event_error(event: *mut rd_kafka_event_t) -> c_int;
     fn rd_kafka_topic_result_error(result: *const rd_kafka_topic_result_t) -> c_int;
-    fn rd_kafka_offsets_for_times(
-        client: *mut rd_kafka_t,
-        list: *mut rd_kafka_topic_partition_list_t,
-        millis: c_int,
-    ) -> c_int;
     fn rd_kafka_producev(client: *mut rd_kafka_t, ...) -> c_int;
 }
 
@@ -110,16 +105,39 @@ pub(crate) fn flush(client: &Client, timeout: Duration) {
     unsafe { rd_kafka_flush(client.client().native_ptr(), timeout.as_millis() as c_int) };
 }
 
-/// Replaces each partition's `Offset::End` by its number, where its leader answers. Blocks.
-pub(crate) fn find_ends(client: &Client, partitions: &mut TopicPartitionList, timeout: Duration) {
-    // SAFETY: the client is live, and nothing else is using the list.
-    unsafe {
-        rd_kafka_offsets_for_times(
-            client.client().native_ptr(),
-            partitions.ptr(),
-            timeout.as_millis() as c_int,
-        )
+/// Where each partition ends, or with `stable` where its oldest undecided transaction begins. It leaves out those
+/// whose leader does not say. Blocks.
+pub(crate) fn ends<'a>(
+    client: &Client,
+    partitions: impl Iterator<Item = &'a (String, i32)>,
+    stable: bool,
+) -> HashMap<(String, i32), i64> {
+    use rd_kafka_IsolationLevel_t::*;
+    let level = if stable {
+        RD_KAFKA_ISOLATION_LEVEL_READ_COMMITTED
+    } else {
+        RD_KAFKA_ISOLATION_LEVEL_READ_UNCOMMITTED
     };
+    let mut list = TopicPartitionList::new();
+    partitions.for_each(|(topic, partition)| _ = list.add_partition_offset(topic, *partition, Offset::End));
+    if list.count() == 0 {
+        return HashMap::new();
+    }
+    // SAFETY: the request copies the list. What is read from the reply lives as long as it does.
+    unsafe {
+        let reply = Reply::to(client, None, |client, options, queue| {
+            rd_kafka_AdminOptions_set_isolation_level(options, level);
+            rd_kafka_ListOffsets(client, list.ptr(), options, queue);
+        });
+        let Ok(reply) = reply else { return HashMap::new() };
+        let result = rd_kafka_event_ListOffsets_result(reply.0.as_ptr());
+        let infos = reply.array(|count| rd_kafka_ListOffsets_result_infos(result, count));
+        let found = infos.iter().map(|info| rd_kafka_ListOffsetsResultInfo_topic_partition(*info));
+        found
+            .filter(|it| (**it).offset >= 0)
+            .filter_map(|it| Some(((text((*it).topic)?, (*it).partition), (*it).offset)))
+            .collect()
+    }
 }
 
 /// The settings of a topic, or with `None` of the broker itself; none if we may not read them. Blocks.

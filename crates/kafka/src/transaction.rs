@@ -60,14 +60,16 @@ impl Transactional for Producer {
 }
 
 impl Producer {
-    /// Waits until each partition of the committed transaction has grown past its records, as its marker makes it.
+    /// Waits until each partition of the committed transaction has taken its marker, so that its records there are decided.
     ///
     /// Kafka 4.4 sends no marker to a partition that has no leader (KAFKA-20734). The records there stay undecided,
     /// and are lost if this producer's next transaction on that partition is aborted.
     fn await_markers(&self) -> Result<(), Error> {
         let written = self.context().written.lock().replace(Written::new()).unwrap_or_default();
-        let mut awaited: HashMap<_, _> =
-            written.iter().map(|(topic, id, offset)| ((&**topic, *id), *offset)).collect();
+        let mut awaited = HashMap::new();
+        for (topic, partition, (first, last)) in written {
+            awaited.entry((topic, partition)).or_insert((first, last)).1 = last;
+        }
         let started = Instant::now();
         while let Some((topic, partition)) = awaited.keys().next() {
             if started.elapsed() > MARKER_TIMEOUT {
@@ -76,13 +78,14 @@ impl Producer {
                 )));
             }
             std::thread::sleep(started.elapsed() / 4);
-            let mut ends = TopicPartitionList::new();
-            for (topic, partition) in awaited.keys() {
-                ends.add_partition_offset(topic, *partition, Offset::End).map_err(failed)?;
-            }
-            native::find_ends(&self.client, &mut ends, MARKER_TIMEOUT / 10);
-            let end = |topic, partition| ends.find_partition(topic, partition)?.offset().to_raw();
-            awaited.retain(|(topic, partition), last| end(topic, *partition) <= Some(*last + 1));
+            let stable = native::ends(&self.client, awaited.keys(), true);
+            // An older transaction of another producer's can stay open for minutes, and hides what became of ours.
+            // There, all that can be seen is that the partition has grown, as the marker makes it.
+            let hidden =
+                awaited.iter().filter(|(at, (first, _))| stable.get(*at).is_some_and(|end| end < first));
+            let grown = native::ends(&self.client, hidden.map(|(at, _)| at), false);
+            awaited
+                .retain(|at, (_, last)| grown.get(at).or(stable.get(at)).is_none_or(|end| *end <= *last + 1));
         }
         Ok(())
     }
