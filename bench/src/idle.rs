@@ -9,7 +9,7 @@ use crate::results::{Figures, Measure};
 use crate::workload::Backlog;
 
 /// The relay looks at a new pipeline more often at first.
-const SETTLING: Duration = Duration::from_secs(10);
+const SETTLING: Duration = Duration::from_secs(70);
 
 pub(crate) fn run(arena: &mut Arena, backlog: &Backlog, seconds: u64) -> Figures {
     backlog.reset();

@@ -95,7 +95,7 @@ impl Links {
             set("producer.override.ssl.truststore.type", "PEM");
             set("producer.override.ssl.truststore.location", root);
         }
-        if backlog.workload.bytea {
+        if backlog.workload.payload == "bytea" {
             set("value.converter", "io.debezium.converters.BinaryDataConverter");
         }
         if backlog.workload.envelope {

@@ -15,7 +15,8 @@ pub(crate) struct Workload {
     pub(crate) rows_per_transaction: u64,
     pub(crate) topics: u32,
     pub(crate) keys: u32,
-    pub(crate) bytea: bool,
+    /// The payload column's type.
+    pub(crate) payload: &'static str,
     /// The key comes from a JSON path, and the value wraps the payload with other columns.
     pub(crate) envelope: bool,
     pub(crate) tls: bool,
@@ -38,7 +39,7 @@ impl Workload {
         rows_per_transaction: 10,
         topics: 1,
         keys: 10_000,
-        bytea: false,
+        payload: "jsonb",
         envelope: false,
         tls: false,
         other_rows: 0,
@@ -97,8 +98,10 @@ impl Workload {
     fn fill(&self, topic_prefix: &str) -> String {
         let Self { events, rows_per_transaction: rows, topics, keys, other_rows, .. } = self;
         let document = "body || jsonb_build_object('order', 'order-' || key)";
-        let payload =
-            if self.bytea { format!("convert_to(({document})::text, 'UTF8')") } else { document.to_owned() };
+        let payload = match self.payload {
+            "bytea" => format!("convert_to(({document})::text, 'UTF8')"),
+            other => format!("({document})::{other}"),
+        };
         format!(
             "DO $$ BEGIN FOR low IN 1..{events} BY {rows} LOOP
                  INSERT INTO outbox (id, aggregate_type, aggregate_id, event_type, payload, created_at)
@@ -136,9 +139,7 @@ impl Backlog {
         let fixture = Fixture::on(arena.postgres.clone(), arena.kafka.clone());
         let db = fixture.db.session();
         db.execute(&workload.bodies());
-        if workload.bytea {
-            db.execute("ALTER TABLE outbox ALTER payload TYPE bytea USING NULL");
-        }
+        db.execute(&format!("ALTER TABLE outbox ALTER payload TYPE {} USING NULL", workload.payload));
         if workload.table_partitions > 0 {
             db.execute(&workload.partitioning());
         }

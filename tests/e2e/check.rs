@@ -190,3 +190,16 @@ fn topics_that_would_refuse_events_are_faults() {
         .has("fault", &["too large", "raise its max.message.bytes", &id])
         .has("fault", &["thin", "min.insync.replicas = 2 cannot be met"]);
 }
+
+#[test]
+fn large_jsonb_payloads_get_the_advice_to_use_json() {
+    let f = Fixture::new();
+    let (config, remedy) =
+        (f.config().outbox("pending = true"), r#"ALTER TABLE public.outbox ALTER "payload" TYPE json"#);
+    f.write(5);
+    assert!(!config.run(&["check"]).success().stdout.contains(remedy));
+    f.load().padding(10_000).write(5);
+    config.run(&["check"]).success().says(remedy);
+    f.db.execute(remedy);
+    assert!(!config.run(&["check"]).success().stdout.contains(remedy));
+}

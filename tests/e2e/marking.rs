@@ -358,3 +358,31 @@ fn an_event_that_a_trigger_adds_before_a_move_is_sent() {
         assert_eq!(ids, ["1", "11", "12", "2", "21", "22"]);
     }
 }
+
+#[test]
+fn marking_touches_only_the_partitions_of_its_rows() {
+    let f = Fixture::empty();
+    // In this collation the keys sort as a, B, c, and in the database's as B, a, c.
+    f.db.execute(
+        r#"CREATE TABLE outbox (id int, day date, tenant text COLLATE "und-x-icu", payload text, published_at timestamptz,
+               PRIMARY KEY (id, day, tenant)) PARTITION BY RANGE (day);
+           CREATE TABLE old PARTITION OF outbox FOR VALUES FROM (MINVALUE) TO ('2026-01-01');
+           CREATE TABLE first PARTITION OF outbox FOR VALUES FROM ('2026-01-01') TO ('2026-01-02');
+           CREATE TABLE later PARTITION OF outbox FOR VALUES FROM ('2026-01-02') TO (MAXVALUE) PARTITION BY LIST (tenant);
+           CREATE TABLE later_a PARTITION OF later FOR VALUES IN ('a');
+           CREATE TABLE later_others PARTITION OF later DEFAULT"#,
+    );
+    let outbox = format!("outbox = [{{ table = 'outbox', topic = '{}' }}]", f.events());
+    let _relay = f.config().unset("outbox").with(&outbox).outbox(MARK).outbox("order_by = 'id'").start();
+    let insert = |ids| {
+        f.db.execute(&format!(
+            "INSERT INTO outbox SELECT n, date '2026-01-01' + n % 2, (ARRAY['a', 'B', 'c'])[1 + n % 3], '' FROM generate_series({ids}) n"
+        ));
+        f.db.wait_until("NOT EXISTS (SELECT FROM outbox WHERE published_at IS NULL AND day >= '2026-01-01')");
+    };
+    insert("1, 6");
+    // This blocks any statement that changes or locks rows and does not rule the partition out.
+    let holder = f.db.session();
+    holder.execute("BEGIN; LOCK old IN EXCLUSIVE MODE");
+    insert("7, 60");
+}

@@ -3,6 +3,7 @@
 //! The relay sends a row when it is inserted, or at the first start. One that becomes pending in any other
 //! way stays in the table: it was set back by an update, or `pending` or `filter` has changed.
 
+use std::collections::HashSet;
 use std::time::{Duration, Instant};
 
 use outboxd_base::Result;
@@ -12,6 +13,7 @@ use outboxd_router::printable;
 use outboxd_source::Outbox;
 use outboxd_source::checks::clock;
 use tokio::time::sleep;
+use tokio_postgres::SimpleQueryMessage;
 use tokio_postgres::types::Type;
 
 use super::start::Start;
@@ -28,6 +30,8 @@ const LONGEST_PAUSE: Duration = Duration::from_secs(3600);
 const REST: u32 = 200;
 /// No statement should hold the table's lock for much longer than this, or it would delay a migration.
 const STATEMENT_TIME: Duration = Duration::from_millis(50);
+/// A statement holds a lock on each of its tables and their indexes.
+const TABLES_AT_ONCE: usize = 100;
 const FIRST_PAGES: i64 = 128;
 
 const HOW_TO_SEND: &str = "To send the rows that Kafka lacks, run `outboxd verify --from-table --repair` with a condition for them in --where";
@@ -77,7 +81,12 @@ async fn pass(context: &Context, watches: &mut [Watch<'_>], pause: &mut Duration
     let due: Vec<_> = watches.iter_mut().filter(|watch| watch.not_before <= Instant::now()).collect();
     let reader = if due.is_empty() { None } else { Reader::open(context).await? };
     let Some(reader) = reader else { return Ok(false) };
+    let empty = without_pending_rows(&reader, &due).await;
     for watch in due {
+        if empty.contains(watch.table) {
+            unclear -= 1;
+            continue;
+        }
         let mut reading = Duration::ZERO;
         let found = look(context, &reader, watch.outbox, &mut reading).await;
         watch.not_before = Instant::now() + reading * REST;
@@ -104,6 +113,36 @@ async fn pass(context: &Context, watches: &mut [Watch<'_>], pause: &mut Duration
         watch.found = found;
     }
     Ok(unclear == 0)
+}
+
+/// Of the tables that were clear at the last look, those that have no pending row at all. One statement asks about many,
+/// so that idle tables cost next to nothing.
+async fn without_pending_rows<'a>(reader: &Reader<'_>, watches: &[&mut Watch<'a>]) -> HashSet<&'a str> {
+    let clear: Vec<_> = watches.iter().filter(|watch| matches!(watch.found, Inspection::Nothing)).collect();
+    let mut empty = HashSet::new();
+    for watches in clear.chunks(TABLES_AT_ONCE) {
+        let has_rows = |watch: &&&mut Watch<'_>| {
+            format!(
+                "EXISTS (SELECT FROM {} WHERE {}\n)",
+                watch.table,
+                watch.outbox.pending.as_deref().unwrap_or("true")
+            )
+        };
+        let (limit, tests) = (4 * STATEMENT_TIME.as_millis(), Vec::from_iter(watches.iter().map(has_rows)));
+        let query = format!("SET LOCAL statement_timeout = {limit}; SELECT {}", tests.join(", "));
+        // A table that is locked, renamed or without an index fails this, and each is then looked at by itself.
+        for message in reader.deployment.sql.simple_query(&query).await.unwrap_or_default() {
+            if let SimpleQueryMessage::Row(row) = message {
+                empty.extend(
+                    (0..)
+                        .zip(watches)
+                        .filter(|(index, _)| row.get(*index) == Some("f"))
+                        .map(|(_, it)| it.table),
+                );
+            }
+        }
+    }
+    empty
 }
 
 /// Adds the time for which it reads the table to `reading`.

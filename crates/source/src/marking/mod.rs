@@ -5,6 +5,7 @@
 
 mod attempt;
 pub(crate) mod moves;
+mod partitions;
 mod plan;
 mod statement;
 

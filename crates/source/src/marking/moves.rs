@@ -18,28 +18,11 @@ use outboxd_connect::quote_ident;
 use outboxd_decoder::Lsn;
 use outboxd_engine::OwnedEvent;
 use sha2::{Digest, Sha256};
-use tokio_postgres::Client;
 
 use crate::catalog::{Generated, Table};
-use crate::definition::{Definition, assigns};
 
 /// The prefix of every notice.
 pub(crate) const NOTICE: &str = "outboxd:marking";
-
-/// Whether marking changes a column that the table, or one of its partitions, is partitioned by.
-pub(super) async fn moves_rows(sql: &Client, definition: &Definition) -> Result<bool, tokio_postgres::Error> {
-    let Definition { table, config, .. } = definition;
-    if !table.partitioned {
-        return Ok(false);
-    }
-    // A column in a partition key, or in an expression there, depends internally on its table.
-    let query = "SELECT attname::text FROM pg_partitioned_table
-        JOIN pg_depend ON classid = 'pg_class'::regclass AND objid = partrelid AND deptype = 'i'
-        JOIN pg_attribute ON attrelid = objid AND attnum = objsubid
-        WHERE pg_partition_root(partrelid) = pg_partition_root($1::oid)";
-    let columns: Vec<String> = sql.query_scalar(query, &[&table.oid]).await?;
-    Ok(columns.iter().any(|column| assigns(config, column)))
-}
 
 /// A condition that always holds, and writes the opening notice once, before any row passes it.
 pub(super) fn opening() -> String {

@@ -11,8 +11,9 @@ use tokio_postgres::types::{ToSql, Type};
 use tokio_postgres::{Client, Error};
 
 use super::moves;
+use super::partitions::{self, Bounds};
 use super::plan::{Comparison, Method};
-use crate::Definition;
+use crate::definition::{Definition, assigns};
 
 /// How many of the table's rows matched a remembered row.
 #[derive(Clone, Copy, Default)]
@@ -25,12 +26,16 @@ pub(super) struct Matches {
 pub(super) struct Statements<'a> {
     sql: &'a Client,
     definition: &'a Definition,
-    moves_rows: bool,
+    partition_columns: Vec<String>,
 }
 
 impl<'a> Statements<'a> {
     pub(super) async fn new(sql: &'a Client, definition: &'a Definition) -> Result<Self, Error> {
-        Ok(Self { sql, definition, moves_rows: moves::moves_rows(sql, definition).await? })
+        Ok(Self {
+            sql,
+            definition,
+            partition_columns: partitions::key_columns(sql, &definition.table).await?,
+        })
     }
 
     /// Counts the matching rows that meet `condition`, in which the table is `t`.
@@ -40,7 +45,7 @@ impl<'a> Statements<'a> {
         rows: &[&Tuple<'_>],
         condition: &str,
     ) -> Result<Vec<Matches>, Error> {
-        let (wanted, joined) = (wanted(equal), self.joined(equal));
+        let (wanted, joined) = (wanted(equal), self.joined(equal, &self.bounds(equal, rows).await?));
         let query =
             format!("WITH {wanted} SELECT outboxd_n, count(*) FROM {joined} WHERE {condition} GROUP BY 1");
         self.run(&query, equal, rows).await
@@ -52,7 +57,7 @@ impl<'a> Statements<'a> {
         equal: &[Comparison<'_>],
         rows: &[&Tuple<'_>],
     ) -> Result<Vec<Matches>, Error> {
-        self.run(&self.marking(equal), equal, rows).await
+        self.run(&self.marking(equal, &self.bounds(equal, rows).await?), equal, rows).await
     }
 
     /// Plans the marking statement without running it, so that no statement trigger fires.
@@ -60,7 +65,7 @@ impl<'a> Statements<'a> {
         let Some(attribute) = self.definition.table.attributes.iter().find(|it| !it.is_dropped) else {
             return Ok(());
         };
-        let statement = self.marking(&[Comparison { index: 0, attribute, method: Method::Text }]);
+        let statement = self.marking(&[Comparison { index: 0, attribute, method: Method::Text }], &[]);
         let no_values: &[&str] = &[];
         self.sql
             .query_typed(&format!("EXPLAIN {statement}"), &[(&no_values, Type::TEXT_ARRAY)])
@@ -68,8 +73,20 @@ impl<'a> Statements<'a> {
             .map(drop)
     }
 
+    /// For each partition key that the rows are found by.
+    async fn bounds(&self, equal: &[Comparison<'_>], rows: &[&Tuple<'_>]) -> Result<Vec<Bounds>, Error> {
+        let mut bounds = Vec::new();
+        for comparison @ Comparison { attribute, method, .. } in equal {
+            if *method == Method::Typed && self.partition_columns.contains(&attribute.column.name) {
+                let values: Vec<_> = rows.iter().filter_map(|row| value(comparison, row)).collect();
+                bounds.extend(Bounds::of(self.sql, &self.definition.table, attribute, &values).await?);
+            }
+        }
+        Ok(bounds)
+    }
+
     /// Skips locked rows rather than wait while holding others. `NO KEY` passes foreign-key locks.
-    fn marking(&self, equal: &[Comparison<'_>]) -> String {
+    fn marking(&self, equal: &[Comparison<'_>], bounds: &[Bounds]) -> String {
         let Definition { table, config, .. } = self.definition;
         let name = &table.name;
         let (lock, change) = match &config.after_publish {
@@ -78,23 +95,29 @@ impl<'a> Statements<'a> {
             }
             _ => ("UPDATE", format!("DELETE FROM {name} USING")),
         };
-        let [opening, each_row, closing] = match self.moves_rows {
+        let [opening, each_row, closing] = match self.partition_columns.iter().any(|it| assigns(config, it)) {
             true => [moves::opening(), moves::each_row(table, "outboxd_table"), moves::closing("changed")],
             false => ["true", "true", "true"].map(str::to_owned),
         };
+        // With its partition key, a row's `ctid` is looked for in one partition and not in each.
+        let (mut keys, mut in_partition) = (String::new(), String::new());
+        for (n, bounds @ Bounds { column, .. }) in bounds.iter().enumerate() {
+            keys += &format!(", t.{column} AS outboxd_key_{n}");
+            in_partition += &format!(" AND {name}.{column} = outboxd_key_{n} AND {}", bounds.condition(name));
+        }
         format!(
             "WITH {}, locked AS (
-                SELECT t.tableoid AS outboxd_table, t.ctid AS outboxd_row, outboxd_n FROM {}
+                SELECT t.tableoid AS outboxd_table, t.ctid AS outboxd_row, outboxd_n{keys} FROM {}
                 WHERE {opening} FOR {lock} OF t SKIP LOCKED),
-             changed AS ({change} locked WHERE {name}.ctid = outboxd_row AND {name}.tableoid = outboxd_table
+             changed AS ({change} locked WHERE {name}.ctid = outboxd_row AND {name}.tableoid = outboxd_table{in_partition}
                 RETURNING outboxd_n, {each_row})
              SELECT outboxd_n, count(*) FROM changed WHERE {closing} GROUP BY 1",
             wanted(equal),
-            self.joined(equal),
+            self.joined(equal, bounds),
         )
     }
 
-    fn joined(&self, equal: &[Comparison<'_>]) -> String {
+    fn joined(&self, equal: &[Comparison<'_>], bounds: &[Bounds]) -> String {
         let conditions = (1..).zip(equal).map(|(n, Comparison { attribute, method, .. })| {
             let column = format!("t.{}", quote_ident(&attribute.column.name));
             let text = match method {
@@ -108,7 +131,7 @@ impl<'a> Statements<'a> {
         format!(
             "{} t JOIN wanted ON {}",
             self.definition.table.name,
-            conditions.collect::<Vec<_>>().join(" AND ")
+            conditions.chain(bounds.iter().map(|it| it.condition("t"))).collect::<Vec<_>>().join(" AND ")
         )
     }
 
