@@ -75,11 +75,11 @@ impl Arena {
         (pids.filter_map(cpu_time).sum(), cpu_time(self.kafka.pid(1)).unwrap())
     }
 
-    /// When a client last asked to stream from this slot, as time since 1970, by the server's log.
+    /// When a client first asked to stream from this slot, as time since 1970, by the server's log.
     pub(crate) fn streaming_began(&self, slot: &str) -> Duration {
         let log = self.postgres.log();
         let request = |line: &&str| line.contains("command: START_REPLICATION") && line.contains(slot);
-        let line = log.lines().rfind(request).expect("nothing streamed from the slot");
+        let line = log.lines().find(request).expect("nothing streamed from the slot");
         Duration::from_secs_f64(line.split(' ').next().unwrap().parse().unwrap())
     }
 }
