@@ -33,7 +33,7 @@ pub(crate) struct Pacer {
     last_sent_at: i64,
     /// The least that our clock has been ahead of a message's: the clocks' difference plus the transit time.
     least_delay: i64,
-    /// How long the sender took over the last lap.
+    /// About how long the sender takes over a lap when nothing holds it up.
     trail: i64,
     /// A lap is as many bytes as the reader trails by.
     lap_began_at: i64,
@@ -44,7 +44,7 @@ impl Pacer {
     /// The window cannot be set wider than `widest`.
     pub(crate) fn new(round_trip: Duration, widest: usize, now: Instant) -> Self {
         let window = NARROWEST.max((LEAST_RATE * round_trip.as_secs_f64()) as usize);
-        let (behind, last_sent_at, trail, lap_began_at, lap_bytes) = Default::default();
+        let (behind, last_sent_at, lap_began_at, lap_bytes) = Default::default();
         let least_delay = i64::MAX;
         Self {
             round_trip,
@@ -54,7 +54,7 @@ impl Pacer {
             started: now,
             last_sent_at,
             least_delay,
-            trail,
+            trail: LONGEST_TRAIL_MICROS,
             lap_began_at,
             lap_bytes,
         }
@@ -82,7 +82,9 @@ impl Pacer {
 
     fn end_lap(&mut self, sent_at: i64) {
         let took = sent_at.saturating_sub(self.lap_began_at).max(1);
-        self.trail = took.min(LONGEST_TRAIL_MICROS);
+        // A lap also takes long when the sender has waited for us. Trailing by that much would make it wait again,
+        // and so on for good. So the trail shortens at once, and lengthens only slowly.
+        self.trail = took.min(self.trail + self.trail / 8 + 1).min(LONGEST_TRAIL_MICROS);
         let in_a_round_trip = self.lap_bytes * self.round_trip.as_micros() as usize / took as usize;
         self.window = self.window.max(self.widest.min(in_a_round_trip * 3 / 2));
         (self.lap_began_at, self.lap_bytes) = (sent_at, 0);
@@ -98,7 +100,8 @@ impl Pacer {
         let delay = ((read_at - self.started).as_micros() as i64).saturating_sub(self.last_sent_at);
         self.least_delay = self.least_delay.min(delay);
         let early = self.trail.saturating_sub(delay.saturating_sub(self.least_delay));
-        (self.behind && early > 0).then(|| read_at + Duration::from_micros(early as u64))
+        // Before the first lap nothing says how much the sender's buffer holds.
+        (self.behind && early > 0 && self.lap_began_at != 0).then(|| read_at + Duration::from_micros(early as u64))
     }
 }
 
@@ -128,10 +131,10 @@ mod tests {
     }
 
     #[test]
-    fn a_fast_sender_is_trailed_by_no_more_than_its_buffer_holds() {
+    fn a_fast_sender_is_trailed_by_no_more_than_its_buffer_holds_even_after_it_has_waited() {
         let start = Instant::now();
         let mut pacer = Pacer::new(LAN, WIDEST, start);
-        for (sent, trail) in [(5000, 5000), (8000, 3000), (90_000, LONGEST_TRAIL_MICROS)] {
+        for (sent, trail) in [(5000, 5000), (8000, 3000), (90_000, 3376)] {
             let now = start + Duration::from_micros(sent as u64);
             pacer.handle_message(-500_000, sent, LAP);
             assert_eq!(pacer.next_read(now), Some(now + Duration::from_micros(trail as u64)));
