@@ -7,7 +7,8 @@ CREATE TABLE outbox (
     payload        jsonb,          -- NULL is sent as a tombstone
     headers        jsonb,          -- an object, such as {"traceparent": "..."}
     created_at     timestamptz NOT NULL DEFAULT now(),
-    published_at   timestamptz
+    published_at   timestamptz,
+    deliver_at     timestamptz     -- the event waits until then; NULL sends it at once
 );
 
-CREATE INDEX outbox_pending ON outbox (created_at) WHERE published_at IS NULL;
+CREATE INDEX outbox_pending ON outbox (deliver_at, created_at) WHERE published_at IS NULL;

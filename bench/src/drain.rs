@@ -18,6 +18,7 @@ use crate::scenarios::Contestant;
 use crate::workload::{Backlog, PUBLICATION, unique_name};
 
 const LOOK_EVERY: Duration = Duration::from_millis(20);
+const SCHEDULED_AHEAD: Duration = Duration::from_secs(8);
 const POLLER_INTERVAL: Duration = Duration::from_millis(100);
 
 pub(crate) fn now() -> Duration {
@@ -49,11 +50,24 @@ pub(crate) fn run(arena: &mut Arena, backlog: &Backlog, contestant: Contestant) 
             let config = as_init_writes(outboxd, backlog);
             race.relay(|_| Running::outboxd(&config))
         }
+        MarkingBackfill => {
+            race.clock = Clock::Launch;
+            let config = as_init_writes(links.outboxd(race.arena, backlog, &unique_name()), backlog);
+            race.relay(|_| Running::outboxd(&config))
+        }
         Backfill => {
             race.clock = Clock::Launch;
             let config = links.outboxd(race.arena, backlog, &unique_name());
             let config = config.outbox("pending = 'published_at IS NULL'\norder_by = 'created_at'");
             race.relay(|_| Running::outboxd(&config))
+        }
+        Scheduled => {
+            let due = crate::schedule::set_time(backlog, SCHEDULED_AHEAD);
+            let config = as_init_writes(links.outboxd(race.arena, backlog, &unique_name()), backlog);
+            let running = Running::outboxd(&config);
+            sleep(due.checked_sub(now()).expect("the relay started before the rows were due"));
+            race.clock = Clock::Launch;
+            race.relay(|_| running)
         }
         Replay => {
             let config = outboxd.set("replay.window_size", "1TiB");
@@ -185,7 +199,9 @@ impl<'a> Race<'a> {
     fn wait_for_end(&mut self, offsets: &EndOffsets, running: &mut Running) -> Duration {
         let (mut sum, mut moved) = (0, now());
         // The newest pending row is the quickest to find.
-        let pending = "SELECT 1 FROM outbox WHERE published_at IS NULL ORDER BY created_at DESC LIMIT 1";
+        let pending =
+            "SELECT 1 FROM outbox WHERE published_at IS NULL AND (deliver_at IS NULL OR deliver_at < now())
+            ORDER BY deliver_at DESC, created_at DESC LIMIT 1";
         let mut marking = self.marks;
         loop {
             sleep(LOOK_EVERY);

@@ -66,6 +66,7 @@ pub(crate) fn run(
         (writer.join().expect("pgbench failed"), meter.join().unwrap())
     });
     assert_eq!(arrivals.len(), commits.len(), "events that came and events that were committed");
+    let peak = running.usage(arena).peak_rss;
     running.stop();
     committed(f).delivered_to(&f.kafka, &backlog.topics).exactly_once();
 
@@ -87,6 +88,7 @@ pub(crate) fn run(
         (Measure::P99, percentile(&mut to_consumer, 99)),
     ]);
     figures.extend(cpu);
+    figures.extend(peak.map(|bytes| (Measure::Memory, bytes as f64 / 1048576.0)));
     figures.extend(contestant.is_ours().then(|| (Measure::ProducerP99, percentile(&mut to_producer, 99))));
     figures
 }

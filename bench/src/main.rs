@@ -10,6 +10,7 @@ mod relays;
 mod report;
 mod results;
 mod scenarios;
+mod schedule;
 mod targets;
 mod workload;
 

@@ -19,6 +19,10 @@ pub(crate) enum Contestant {
     Marking,
     /// outboxd's first start on a full table
     Backfill,
+    /// The same as `init` configures it, setting published_at
+    MarkingBackfill,
+    /// outboxd with rows that all come due at one moment
+    Scheduled,
     /// outboxd replay, from WAL
     Replay,
     /// outboxd verify, from the table
@@ -47,6 +51,8 @@ impl Contestant {
             Scraped => "outboxd, scraped",
             Marking => "outboxd, marking",
             Backfill => "outboxd backfill",
+            MarkingBackfill => "outboxd backfill, marking",
+            Scheduled => "outboxd, scheduled",
             Replay => "outboxd replay",
             Verify => "outboxd verify",
             Enqueue => "client, enqueue",
@@ -69,7 +75,7 @@ impl Contestant {
 
     /// It changes the rows, or adds log that a replay would have to read too. The next run needs a new backlog.
     pub(crate) fn spoils_backlog(self) -> bool {
-        matches!(self, Backfill | Marking | Enqueue | Consume | Poller)
+        matches!(self, Backfill | Marking | MarkingBackfill | Scheduled | Enqueue | Consume | Poller)
     }
 }
 
@@ -112,11 +118,13 @@ pub(crate) const ALL: &[Scenario] = {
         live("latency-100", "100 events a second", Kind::Latency(100), LIVE),
         live("latency-200", "200 events a second", Kind::Latency(200), &[Outboxd, Marking, DebeziumTuned]),
         live("latency-2000", "2,000 events a second", Kind::Latency(2000), LIVE),
+        Scenario { workload: Workload { events: 100, waiting: 10_000_000, ..STANDARD }, ..live("waiting", "latency-200 beside 10,000,000 rows that wait", Kind::Latency(200), &[Marking]) },
         live("idle", "no events", Kind::Idle, &[Marking]),
         Scenario { workload: Workload { events: 100, tables: 200, ..STANDARD }, ..live("idle-200", "no events in 200 tables", Kind::Idle, &[Marking]) },
         live("start", "a cold process to its first event", Kind::FirstEvent, DUEL),
         drain("marking", "rows are marked as published", VARIANT, &[Marking, DebeziumTuned, Poller]),
         drain("marking-partitions", "the same in a table of 1,000 partitions", Workload { table_partitions: 1000, ..VARIANT }, &[Marking]),
+        drain("scheduled", "rows that come due at once", Workload { events: 100_000, ..STANDARD }, &[Scheduled, MarkingBackfill]),
         drain("client", "one connection, one commit an event", Workload { events: 10_000, ..STANDARD }, &[Enqueue, Consume]),
         drain("large-transactions", "100,000 rows a transaction", Workload { rows_per_transaction: 100_000, ..VARIANT }, DUEL),
         drain("one-transaction", "all rows in one transaction", Workload { rows_per_transaction: 1_000_000, ..STANDARD }, TRIO),

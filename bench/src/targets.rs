@@ -57,6 +57,11 @@ pub(crate) fn all() -> Vec<Target> {
         over: Some(("drain", ours, measure)),
         bound,
     };
+    let beside_waiting_rows = |measure, most| Target {
+        figure: ("waiting", Marking, measure),
+        over: Some(("latency-200", Marking, measure)),
+        bound: AtMost(most),
+    };
     let mut targets = vec![
         versus("drain", Rate, Outboxd, DebeziumTuned, AtLeast(3.0)),
         versus("small-transactions", Rate, Outboxd, DebeziumTuned, AtLeast(2.0)),
@@ -89,6 +94,9 @@ pub(crate) fn all() -> Vec<Target> {
             over: Some(("marking", Marking, Rate)),
             bound: AtLeast(0.5),
         },
+        versus("scheduled", Rate, Scheduled, MarkingBackfill, AtLeast(1.0)),
+        beside_waiting_rows(P50, 1.1),
+        beside_waiting_rows(Memory, 1.1),
         limit(("idle", Marking, Statements), 2.0),
         limit(("idle-200", Marking, Statements), 2.0),
         versus("small-transactions", Rate, Outboxd, PgRecvlogical, AtLeast(1.0)),

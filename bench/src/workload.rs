@@ -28,6 +28,8 @@ pub(crate) struct Workload {
     pub(crate) table_partitions: u32,
     /// Outboxes, of which all but the first stay empty.
     pub(crate) tables: u32,
+    /// Further rows, which wait for a time that never comes.
+    pub(crate) waiting: u64,
     /// A major version other than the one that the scripts choose.
     pub(crate) postgres: Option<u32>,
 }
@@ -46,6 +48,7 @@ impl Workload {
         round_trip: Duration::ZERO,
         table_partitions: 0,
         tables: 1,
+        waiting: 0,
         postgres: None,
     };
 
@@ -59,7 +62,7 @@ impl Workload {
             "ALTER TABLE outbox RENAME TO plain;
              CREATE TABLE outbox (LIKE plain INCLUDING DEFAULTS, PRIMARY KEY (id, created_at)) PARTITION BY RANGE (created_at);
              DROP TABLE plain;
-             CREATE INDEX ON outbox (created_at) WHERE published_at IS NULL;
+             CREATE INDEX ON outbox (deliver_at, created_at) WHERE published_at IS NULL;
              DO $$ BEGIN FOR day IN 1..{} LOOP
                  EXECUTE format('CREATE TABLE day_%s PARTITION OF outbox FOR VALUES FROM (%L) TO (%L)',
                      day, date '2026-01-02' - day, date '2026-01-03' - day);
@@ -152,6 +155,7 @@ impl Backlog {
                 "CREATE TABLE {table} (LIKE outbox INCLUDING ALL); ALTER PUBLICATION {PUBLICATION} ADD TABLE {table}"
             ));
         }
+        db.execute(&crate::schedule::waiting_rows(workload.waiting));
         let start_lsn = db.value(&format!(
             "SELECT lsn FROM pg_create_logical_replication_slot('{ORIGINAL_SLOT}', 'pgoutput')"
         ));
@@ -217,6 +221,6 @@ pub(crate) fn unique_name() -> String {
 
 /// The rows now in the table.
 pub(crate) fn committed(fixture: &Fixture) -> Checker {
-    let sql = "SELECT id, aggregate_id, (extract(epoch FROM created_at) * 1e6)::bigint FROM outbox";
+    let sql = "SELECT id, aggregate_id, (extract(epoch FROM created_at) * 1e6)::bigint FROM outbox WHERE aggregate_type <> 'timer'";
     Checker::from_query(&fixture.db, sql)
 }

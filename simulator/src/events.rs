@@ -21,11 +21,21 @@ pub(crate) struct Row {
     pub(crate) is_filtered: bool,
     /// The broker refuses it for a reason that no metadata shows, until someone mends that.
     pub(crate) is_poison: bool,
+    /// It is not due at its commit, so only a sweep sends it.
+    pub(crate) is_scheduled: bool,
 }
 
 impl Row {
     pub(crate) fn new(id: Id, topic: &'static str, key: Option<&'static str>, size: usize) -> Self {
-        Self { id: id.to_string(), topic, key, size, is_filtered: false, is_poison: false }
+        Self {
+            id: id.to_string(),
+            topic,
+            key,
+            size,
+            is_filtered: false,
+            is_poison: false,
+            is_scheduled: false,
+        }
     }
 
     pub(crate) fn event<'a>(&'a self, shape: &'a Arc<Shape>, place: Place) -> Event<'a> {

@@ -52,6 +52,9 @@ impl World {
     /// Checks an event that consumers are about to see.
     pub(crate) fn may_deliver(&self, id: Id) -> Promise {
         require(!self.rows[id].is_filtered, || format!("event {id} was sent, and the filter leaves it out"))?;
+        require(self.postgres.is_due(id), || {
+            format!("event {id} was sent before its time, or though it was cancelled")
+        })?;
         // A clean stop repeats nothing.
         let is_harmless = |fault: &Fault| {
             matches!(fault, Fault::Rollout | Fault::LockedRow | Fault::Amnesia | Fault::Slices)
@@ -92,8 +95,10 @@ impl World {
     pub(crate) fn memory_is_bounded(&self, read: std::ops::Range<Id>) -> Promise {
         let in_kafka = self.kafka.records.iter().map(|record| record.id);
         let safe: BTreeSet<_> = self.postgres.parked.values().map(|row| row.id).chain(in_kafka).collect();
-        let held: usize =
-            read.filter(|id| !safe.contains(id) && !self.is_done(*id)).map(|id| self.rows[id].size).sum();
+        let held: usize = read
+            .filter(|id| !safe.contains(id) && !self.is_done(*id) && !self.rows[*id].is_scheduled)
+            .map(|id| self.rows[id].size)
+            .sum();
         require(held <= MEMORY, || format!("the leader holds {held} bytes of events in memory"))
     }
 
@@ -112,6 +117,7 @@ impl World {
 
     /// For one topic and key, first deliveries are in commit order, and a compacted topic ends with the newest.
     /// An event that an operator gave up has no place in that order, although a former leader may have sent it.
+    /// Nor has a scheduled one.
     pub(crate) fn order_holds(&self) -> Promise {
         let requested = self.postgres.parked.values().filter(|row| row.request == Some(Request::Drop));
         let given_up: BTreeSet<_> =
@@ -121,7 +127,7 @@ impl World {
             self.kafka.records.iter().filter(|it| it.status == Status::Visible && !given_up.contains(&it.id))
         {
             let (id, row) = (record.id, &self.rows[record.id]);
-            let Some(key) = row.key else { continue };
+            let Some(key) = row.key.filter(|_| !row.is_scheduled) else { continue };
             let (newest, last, partition) =
                 keys.entry((row.topic, key)).or_insert((id, id, record.partition));
             require(*partition == record.partition, || {
@@ -149,6 +155,8 @@ impl World {
         let is_in_the_way = |row: &&crate::world::ParkedRow| {
             let earlier = &self.rows[row.id];
             row.id < id
+                && !earlier.is_scheduled
+                && !self.rows[id].is_scheduled
                 && earlier.topic == ILLEGAL_TOPIC
                 && earlier.key.is_some()
                 && earlier.key == self.rows[id].key
@@ -211,6 +219,10 @@ impl World {
     }
 
     fn is_done(&self, id: Id) -> bool {
-        self.rows[id].is_filtered || self.kafka.delivered.contains(&id) || self.postgres.dropped.contains(&id)
+        let is_cancelled = self.postgres.due_at.get(&id) == Some(&None);
+        is_cancelled
+            || self.rows[id].is_filtered
+            || self.kafka.delivered.contains(&id)
+            || self.postgres.dropped.contains(&id)
     }
 }

@@ -4,6 +4,7 @@ use std::time::Duration;
 
 use outboxd_base::{Error, Result, Runtime};
 use outboxd_decoder::System;
+use outboxd_engine::alarms::Alarms;
 use outboxd_engine::{Database, Engine, Host, Slot, State, Term};
 use tokio::sync::oneshot;
 use tokio_util::sync::CancellationToken;
@@ -11,7 +12,7 @@ use tokio_util::sync::CancellationToken;
 use crate::faults::Fault;
 use crate::kafka::Producer;
 use crate::network::Kind;
-use crate::postgres::{Backfill, Links, Log, Session, Store};
+use crate::postgres::{Backfill, Chunks, Links, Log, Session, Store, Sweeper};
 use crate::runtime::{self, Process, Virtual, millis, pick, sleep};
 use crate::trace::trace;
 use crate::world::{strikes, world};
@@ -56,6 +57,8 @@ impl Host for Models {
     type Links = Links;
     type Log = Log;
     type Backfill = Backfill;
+    type Chunks = Chunks;
+    type Sweeper = Sweeper;
 
     async fn connect(&self) -> Result<Session> {
         Session::open().await
@@ -121,9 +124,9 @@ impl Database<Models> for Session {
         self.call("releasing the log", Kind::Bounded, |_| Ok(())).await
     }
 
-    async fn take_over(self, state: &State, term: i64) -> Result<Option<Term<Models>>> {
+    async fn take_over(self, state: &State, term: i64, _: &Alarms) -> Result<Option<Term<Models>>> {
         let taken = self.take_over(state, term).await?;
-        Ok(taken.map(|(state, slot, system, store, links, log, backfill)| Term {
+        Ok(taken.map(|(state, slot, system, store, links, log, backfill, chunks, sweeper)| Term {
             state,
             slot: Some(slot),
             system,
@@ -131,6 +134,8 @@ impl Database<Models> for Session {
             links,
             log,
             backfill,
+            chunks,
+            sweeper: world(|world| world.shape.marks).then_some(sweeper),
         }))
     }
 }

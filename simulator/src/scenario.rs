@@ -19,6 +19,8 @@ use crate::{network, operator, relay};
 const DRAIN: Duration = Duration::from_secs(420);
 /// How long the last event may take to reach Kafka where nothing ever went wrong.
 const QUIET_DELAY: Duration = Duration::from_millis(700);
+/// How far ahead an event is scheduled in such a run.
+const QUIET_SCHEDULE: Duration = Duration::from_secs(1);
 /// Longer than any process stays frozen or any request stays on its way, so that the last former leader has its say.
 const AFTERMATH: Duration = Duration::from_secs(65);
 /// A healthy run takes far fewer steps, so one that takes this many is spinning.
@@ -95,7 +97,7 @@ async fn direct(is_quiet: bool) {
     if !is_quiet && chance(0.6) {
         runtime::spawn(None, operator::meddle(busy_for));
     }
-    write_events(busy_for).await;
+    write_events(busy_for, if is_quiet { QUIET_SCHEDULE } else { millis(0..20_000) }).await;
     sleep(busy_for.saturating_sub(runtime::elapsed())).await;
 
     trace!("the faults stop");
@@ -106,7 +108,9 @@ async fn direct(is_quiet: bool) {
     }
     runtime::spawn(None, operator::mend());
     if is_quiet {
-        sleep(QUIET_DELAY).await;
+        let last_due =
+            world(|world| world.postgres.due_at.values().flatten().max().copied()).unwrap_or_default();
+        sleep(QUIET_DELAY.max((last_due + Duration::from_secs(1)).saturating_sub(runtime::elapsed()))).await;
         world(|world| {
             world.check(world.all_is_sent().map_err(|why| format!("{why}, although nothing has gone wrong")))
         });
@@ -133,8 +137,9 @@ async fn eventually(promise: fn(&World) -> Promise) {
     }
 }
 
-/// The application commits the rows in bursts, over about this long.
-async fn write_events(duration: Duration) {
+/// The application commits the rows in bursts, over about this long. It schedules some for up to `ahead`, and later
+/// moves or cancels some of those.
+async fn write_events(duration: Duration, ahead: Duration) {
     let (mut next, total) = world(|world| (world.postgres.committed(), world.rows.len()));
     let (bursts, largest) = (pick(&[2, 6, 30]), pick(&[2, 5, 30]));
     let per_burst = (total - next).div_ceil(bursts);
@@ -145,7 +150,18 @@ async fn write_events(duration: Duration) {
             let events = next..end.min(next + number(1..largest));
             trace!("the application commits events {events:?}");
             next = events.end;
-            world(|world| world.postgres.commit(events));
+            world(|World { postgres, rows, .. }| {
+                let time = || runtime::elapsed() + millis(1..ahead.as_millis() as usize + 2);
+                let waiting = postgres.due_at.iter_mut().filter(|(_, due)| **due > Some(runtime::elapsed()));
+                for (id, due) in waiting.filter(|_| chance(0.05)) {
+                    *due = chance(0.5).then(time);
+                    trace!("event {id} is now due at {due:?}");
+                }
+                postgres
+                    .due_at
+                    .extend(events.clone().filter(|id| rows[*id].is_scheduled).map(|id| (id, Some(time()))));
+                postgres.commit(events);
+            });
             sleep(millis(0..pick(&[1, 1, 50]))).await;
         }
     }
@@ -182,15 +198,19 @@ fn draw_world(is_quiet: bool) -> World {
     let (poison, filtered, keys) = (rate(0.04), pick(&[0.0, 0.2]), &KEYS[..number(1..KEYS.len() + 1)]);
     // Without parking, an event that can never be sent would stop the relay for good.
     let (illegal, keyless) = if settings.may_park { (rate(0.03), rate(0.1)) } else { (0.0, 0.0) };
+    let (count, marks) = (number(5..pick(&[20, 60, 150])), chance(0.7));
+    let (backfill_total, scheduled) =
+        (if chance(0.4) { number(0..count) } else { 0 }, pick(&[0.0, 0.1, 0.5]));
     let row = |id| {
         let topic = if chance(illegal) { ILLEGAL_TOPIC } else { pick(&TOPICS) };
         let mut row = Row::new(id, topic, (!chance(keyless)).then(|| pick(keys)), number(size.clone()));
         (row.is_poison, row.is_filtered) = (chance(poison), chance(filtered));
+        row.is_scheduled = marks && id >= backfill_total && chance(scheduled);
         row
     };
-    let rows: std::sync::Arc<[_]> = (0..number(5..pick(&[20, 60, 150]))).map(row).collect();
+    let rows: std::sync::Arc<[_]> = (0..count).map(row).collect();
 
-    let (start, backfill_total) = (Lsn(0x1000), if chance(0.4) { number(0..rows.len()) as u64 } else { 0 });
+    let (start, backfill_total) = (Lsn(0x1000), backfill_total as u64);
     let mut state = State {
         ready: true,
         system_id: Postgres::SYSTEM_ID.into(),
@@ -201,8 +221,7 @@ fn draw_world(is_quiet: bool) -> World {
     (state.name, state.id, state.slot, state.progress.position) =
         ("shop".into(), "1".into(), "shop".into(), start.into());
     let postgres = Postgres { state, log_end: start, confirmed: start, ..Postgres::default() };
-    let (shape, faults) =
-        (events::shape(chance(0.7)), if is_quiet { Faults::default() } else { Faults::draw() });
+    let (shape, faults) = (events::shape(marks), if is_quiet { Faults::default() } else { Faults::draw() });
     trace!("{settings:?}");
     trace!(
         "{} rows, of which {backfill_total} in the backfill; marking: {}; faults: {:.4?}",

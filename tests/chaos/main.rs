@@ -52,6 +52,7 @@ struct Outcome {
     /// Events that were parked for a while.
     parked: u64,
     slices: u64,
+    scheduled: u64,
     faults: BTreeMap<String, u32>,
     longest_recovery: Duration,
 }
@@ -63,7 +64,7 @@ fn main() -> ExitCode {
     for delivery in &options.delivery {
         eprintln!("{delivery}, --seed {seed}");
         let start = Instant::now();
-        let Ok(Outcome { report, parked, slices, faults, longest_recovery }) =
+        let Ok(Outcome { report, parked, slices, scheduled, faults, longest_recovery }) =
             std::panic::catch_unwind(|| run(&options, delivery, seed))
         else {
             eprintln!("the {delivery} run with --seed {seed} failed");
@@ -73,7 +74,7 @@ fn main() -> ExitCode {
         if !options.json {
             println!("{delivery}, seed {seed}: {} faults in {seconds} s\n  {report}", options.faults);
             println!("  {parked} events were parked for a while");
-            println!("  {slices} backlogs were read in slices");
+            println!("  {scheduled} were scheduled, and {slices} backlogs were read in slices");
             println!("  longest wait for the slot to move after a wave: {longest_recovery:.1?}");
             faults.iter().for_each(|(fault, count)| println!("  {count:>4} {fault}"));
         }
@@ -82,7 +83,7 @@ fn main() -> ExitCode {
             "longest_recovery_seconds": longest_recovery.as_secs_f64(),
             "committed": report.committed, "missing": report.missing, "invented": report.invented,
             "reordered": report.reordered + report.scattered, "repeats": report.repeats,
-            "parked": parked, "slices": slices,
+            "parked": parked, "slices": slices, "scheduled": scheduled,
         }));
     }
     if options.json {
@@ -112,6 +113,10 @@ fn run(options: &Options, delivery: &str, seed: u64) -> Outcome {
             for strike in &wave {
                 scope.spawn(|| world.strike(strike, lead.relay));
             }
+            for _ in 0..5 {
+                world.set_timers();
+                thread::sleep(Duration::from_millis(200));
+            }
         });
         let healed = Instant::now();
         lead = world.wait_for_progress();
@@ -126,10 +131,12 @@ fn run(options: &Options, delivery: &str, seed: u64) -> Outcome {
     world.wait_until_caught_up();
     world.deliver_parked();
     f.db.wait_until("NOT EXISTS (SELECT FROM outbox WHERE published_at IS NULL)");
+    assert_eq!(f.db.count("outbox WHERE published_at < deliver_at"), 0, "events went out before their time");
+    let scheduled = f.db.count("outbox WHERE deliver_at IS NOT NULL");
     let parked = f.db.value("SELECT parked_through FROM outboxd.pipeline");
     world.stop_relays();
     let report = f.delivered();
     let report = if delivery == "exactly-once" { report.exactly_once() } else { report };
     let slices = world.slices.load(Ordering::Relaxed);
-    Outcome { report, parked, slices, faults, longest_recovery }
+    Outcome { report, parked, slices, scheduled, faults, longest_recovery }
 }

@@ -15,6 +15,7 @@ pub(crate) const LARGE_LIMIT: u32 = 1_000_000;
 
 const OUTBOX: &str = r#"headers_from = "headers"
     pending = "published_at IS NULL"
+    deliver_at = "deliver_at"
     after_publish = { set = "published_at = now()" }"#;
 
 pub(crate) struct World {
@@ -137,6 +138,24 @@ impl World {
             confirmed =
                 self.wait_for_lead("the slot to catch up", |lead| lead.confirmed > confirmed).confirmed;
         }
+    }
+
+    /// Schedules some events, and cancels some that have time left. Postgres may be down.
+    pub(crate) fn set_timers(&self) {
+        let (topic, url) = (&self.replicated_topics[0], self.fixture.db.url());
+        let schedule = format!(
+            "INSERT INTO outbox (aggregate_type, aggregate_id, event_type, deliver_at)
+             SELECT 'timer', 'timer-' || n, '{topic}', now() + n * interval '500 ms' FROM generate_series(1, 10) n RETURNING id"
+        );
+        let Ok(session) = Session::connect(&url) else { return };
+        let Ok(rows) = outboxd_tests::block_on(session.client.query(&format!("{schedule}::text"), &[]))
+        else {
+            return;
+        };
+        let last: &str = rows[9].get(0);
+        let _ = session.try_execute(&format!(
+            "DELETE FROM outbox WHERE id = '{last}' AND deliver_at > clock_timestamp() + '2 s'"
+        ));
     }
 
     pub(crate) fn without_relays(&self, meanwhile: impl FnOnce()) {

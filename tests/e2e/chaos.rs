@@ -12,7 +12,7 @@ fn short_run(delivery: &str, seed: &str) -> Value {
         Process::spawn("chaos", &chaos, &Scratch::default()).wait_within(10 * PATIENCE).success().json()[0]
             .take();
     assert_eq!(run["faults"].as_object().unwrap().len(), 21, "{run}");
-    assert!(run["parked"].as_u64().unwrap() > 0, "{run}");
+    assert!(["parked", "scheduled"].iter().all(|kind| run[kind].as_u64().unwrap() > 0), "{run}");
     assert!(run["committed"].as_u64().unwrap() >= 10_000, "{run}");
     assert_eq!([&run["missing"], &run["invented"], &run["reordered"]], [0; 3], "{run}");
     run

@@ -2,9 +2,11 @@
 
 use std::ffi::CString;
 use std::sync::atomic::{AtomicU32, Ordering};
-use std::time::Duration;
+use std::time::{Duration, SystemTime};
 
-use outboxd_client::{Error, Event, HandlerError, Inbox, NewEvent, Outcome, enqueue, schema};
+use outboxd_client::{
+    Error, Event, HandlerError, Inbox, NewEvent, Outcome, cancel, enqueue, schedule, schema,
+};
 use outboxd_tests::*;
 use rdkafka::consumer::{BaseConsumer, Consumer};
 use rdkafka::producer::{BaseProducer, Producer};
@@ -257,4 +259,21 @@ fn a_lost_database_neither_parks_the_event_nor_commits_its_offset() {
 fn a_database_without_the_inbox_is_reported_at_the_start() {
     let f = Fixture::empty();
     assert!(matches!(block_on(Inbox::new(f.db.session().client, "c")), Err(Error::Schema(_))));
+}
+
+#[test]
+fn an_event_can_be_cancelled_until_its_time() {
+    let f = fixture();
+    let mut session = f.db.session();
+    let outcomes = block_on(async {
+        let (transaction, mut outcomes) = (session.client.transaction().await.unwrap(), Vec::new());
+        let event = NewEvent { aggregate_type: "t", aggregate_id: "k", event_type: "e", payload: 1 };
+        for time in [SystemTime::now() + Duration::from_secs(3600), SystemTime::UNIX_EPOCH] {
+            let id = schedule(&transaction, event, time).await.unwrap();
+            outcomes.push(cancel(&transaction, id).await.unwrap());
+        }
+        transaction.commit().await.map(|()| outcomes).unwrap()
+    });
+    assert_eq!(outcomes, [true, false]);
+    assert_eq!(f.db.column("SELECT extract(epoch FROM deliver_at)::int FROM outbox"), ["0"]);
 }

@@ -39,6 +39,7 @@ mod refusals;
 mod replay;
 mod restore;
 mod rollouts;
+mod schedules;
 mod security;
 mod shapes;
 mod sizes;

@@ -58,8 +58,10 @@ fn old_delivered_rows_go_and_young_or_pending_ones_stay() {
     await_pruning(&f, "aggregate_type = 'load'");
     f.delivered().exactly_once();
 
+    // It is parked this time, and so stays pending.
     f.db.execute(
-        "UPDATE outbox SET published_at = NULL, created_at = '2020-01-01' WHERE aggregate_id = 'pending again'",
+        "UPDATE outbox SET published_at = NULL, created_at = '2020-01-01', event_type = 'no such topic!'
+         WHERE aggregate_id = 'pending again'",
     );
     await_pruning_of_a_new_row(&f);
     assert_eq!(f.db.column("SELECT aggregate_id FROM outbox ORDER BY 1"), ["pending again", "young"]);

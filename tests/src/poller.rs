@@ -65,7 +65,8 @@ impl Worker {
     ) -> Result<Self, tokio_postgres::Error> {
         let take = format!(
             "SELECT id::text, event_type, aggregate_id::text, payload::text FROM outbox
-             WHERE published_at IS NULL ORDER BY created_at LIMIT {BATCH} FOR UPDATE SKIP LOCKED"
+             WHERE published_at IS NULL AND (deliver_at IS NULL OR deliver_at <= now())
+             ORDER BY deliver_at, created_at LIMIT {BATCH} FOR UPDATE SKIP LOCKED"
         );
         let mark = "UPDATE outbox SET published_at = now() WHERE id = ANY ($1::text::uuid[])";
         Ok(Self { take: client.prepare(&take).await?, mark: client.prepare(mark).await?, client, producer })

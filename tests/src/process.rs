@@ -56,6 +56,8 @@ impl Process {
         let (stdout, stderr) = (stem.with_added_extension("out"), stem.with_added_extension("log"));
         let mut tied = Command::new("setpriv");
         tied.args(["--pdeathsig", "KILL", "--"]).arg(command.get_program()).args(command.get_args());
+        // Relays run side by side, so the files that `init` writes must not all name one port.
+        tied.env("OUTBOXD_LISTEN", "127.0.0.1:0");
         for (key, value) in command.get_envs() {
             match value {
                 Some(value) => tied.env(key, value),

@@ -5,7 +5,7 @@ use outboxd_connect::{Sql, quote_literal};
 use outboxd_engine::State;
 use outboxd_engine::alarms::Alarm;
 use serde_json::Value;
-use tokio_postgres::types::{Json, Type};
+use tokio_postgres::types::Json;
 use tokio_postgres::{Client, Transaction};
 
 use crate::store::{Parameters, parse};
@@ -80,10 +80,8 @@ impl Lease {
         transaction
             .batch_execute(&format!("SET LOCAL synchronous_commit = {durable}; SET LOCAL lock_timeout = 0"))
             .await?;
-        let lock = "SELECT FROM outboxd.pipeline WHERE name = $1 AND term = $2 FOR NO KEY UPDATE";
-        let held =
-            transaction.query_typed_opt(lock, &[(&self.name, Type::TEXT), (&self.term, Type::INT8)]).await?;
-        held.map(|_| Leased { lease: self, transaction }).ok_or_else(Error::lease_lost)
+        self.lock(transaction.client()).await?;
+        Ok(Leased { lease: self, transaction })
     }
 
     /// Stops the pipeline until `outboxd recover` has run.

@@ -15,6 +15,7 @@ pub mod migrations;
 mod parked;
 mod setup;
 mod store;
+mod swept;
 mod topics;
 mod write;
 
@@ -26,3 +27,4 @@ pub use marks::{MarkKind, PendingMark};
 pub use parked::{StoredRow, Withheld};
 pub use setup::Recovered;
 pub use store::Store;
+pub use swept::Swept;

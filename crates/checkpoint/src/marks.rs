@@ -7,7 +7,7 @@ use outboxd_base::Result;
 use outboxd_connect::{Sql, from_row, quote_literal};
 use outboxd_decoder::Lsn;
 use outboxd_engine::{Mark, RowKey};
-use tokio_postgres::types::{Json, PgLsn, Type};
+use tokio_postgres::types::{Json, PgLsn, ToSql, Type};
 use tokio_postgres::{Client, Row};
 
 use crate::{Lease, Store};
@@ -16,6 +16,7 @@ pub struct PendingMark {
     pub kind: MarkKind,
     pub commit_lsn: Lsn,
     pub values: Vec<u8>,
+    pub error: Option<String>,
     seq: i64,
     ctid: String,
 }
@@ -40,20 +41,32 @@ impl Store<'_> {
         except_outboxes: &[&str],
         limit: i64,
     ) -> Result<Vec<PendingMark>> {
-        let query = "SELECT seq, ctid::text, outbox, key_columns, key_is_unique AS is_unique, columns::text AS layout,
+        let condition = "(due_at <= now() OR $3) AND outbox <> ALL ($4)";
+        self.marks(condition, limit, &[(&all, Type::BOOL), (&except_outboxes, Type::TEXT_ARRAY)]).await
+    }
+
+    /// At most `limit` of the marks that are stored under these names.
+    pub async fn marks_of(self, outboxes: &[&str], limit: i64) -> Result<Vec<PendingMark>> {
+        self.marks("outbox = ANY ($3)", limit, &[(&outboxes, Type::TEXT_ARRAY)]).await
+    }
+
+    /// The parameters of `condition` begin at `$3`.
+    async fn marks(
+        self,
+        condition: &str,
+        limit: i64,
+        rest: &[(&(dyn ToSql + Sync), Type)],
+    ) -> Result<Vec<PendingMark>> {
+        let query = &format!(
+            "SELECT seq, ctid::text, outbox, key_columns, key_is_unique AS is_unique, columns::text AS layout, error,
                 key_values AS values, coalesce(CASE WHEN xid IS NOT NULL THEN lsn END, '0/0') AS commit_lsn,
                 coalesce(pg_visible_in_snapshot(xid, pg_current_snapshot()), true) AS is_visible
-            FROM outboxd.unmarked WHERE pipeline = $1 AND (due_at <= now() OR $2) AND outbox <> ALL ($3)
-            ORDER BY due_at LIMIT $4";
-        let parameters = [
-            (&self.name as _, Type::TEXT),
-            (&all as _, Type::BOOL),
-            (&except_outboxes as _, Type::TEXT_ARRAY),
-            (&limit as _, Type::INT8),
-        ];
+            FROM outboxd.unmarked WHERE pipeline = $1 AND {condition} ORDER BY due_at LIMIT $2"
+        );
+        let parameters = [&[(&self.name as _, Type::TEXT), (&limit as _, Type::INT8)], rest].concat();
         let mark = |row: &Row| {
             let kind = from_row!(row, MarkKind { outbox, key_columns, is_unique, layout, is_visible });
-            Ok(from_row!(row, PendingMark { commit_lsn, values, seq, ctid; kind }))
+            Ok(from_row!(row, PendingMark { commit_lsn, values, error, seq, ctid; kind }))
         };
         let mut marks =
             self.sql.query_typed(query, &parameters).await?.iter().map(mark).collect::<Result<Vec<_>>>()?;

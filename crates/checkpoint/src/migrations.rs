@@ -3,8 +3,11 @@
 use outboxd_base::{Error, Result};
 use tokio_postgres::{Client, Transaction};
 
-const STEPS: &[&str] =
-    &[include_str!("../migrations/0001_state.sql"), include_str!("../migrations/0002_alarms_and_topics.sql")];
+const STEPS: &[&str] = &[
+    include_str!("../migrations/0001_state.sql"),
+    include_str!("../migrations/0002_alarms_and_topics.sql"),
+    include_str!("../migrations/0003_swept.sql"),
+];
 const LOCK: &str = "SELECT pg_advisory_xact_lock(hashtext('outboxd'), 0)";
 
 /// The version that this build writes.

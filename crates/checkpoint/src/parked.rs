@@ -6,6 +6,7 @@ use std::pin::pin;
 use futures_util::{Stream, StreamExt, TryStreamExt};
 use outboxd_base::{Error, Result};
 use outboxd_connect::{Database, from_row, quote_literal};
+use outboxd_decoder::Lsn;
 use outboxd_decoder::tuple::{self, Tuple};
 use outboxd_engine::parking::{Address, Disposition, Parked, ParkedIndex, StoredEvent};
 use outboxd_engine::{Event, OwnedEvent, Place, Shapes};
@@ -164,6 +165,14 @@ impl Store<'_> {
         )
     }
 
+    /// For the outbox's oldest parked event, the columns of its row's key if those were stored, and where it committed.
+    pub async fn oldest_parked_key(self, outbox: &str) -> Result<Option<(Option<Vec<String>>, Lsn)>> {
+        let query = "SELECT key_columns, place FROM outboxd.parked WHERE pipeline = $1 AND outbox = $2 ORDER BY seq LIMIT 1";
+        let Some(row) = self.query(query, &[&outbox]).await?.pop() else { return Ok(None) };
+        let Json::<Place>(place) = row.try_get(1)?;
+        Ok(Some((row.try_get(0)?, place.origin().map(|origin| origin.commit_lsn).unwrap_or_default())))
+    }
+
     pub(crate) async fn has_parked_requests(self) -> Result<bool> {
         let query = "SELECT FROM outboxd.parked WHERE pipeline = $1 AND request IS NOT NULL LIMIT 1";
         Ok(self.sql.query_typed_opt(query, &[(&self.name, Type::TEXT)]).await?.is_some())
@@ -174,11 +183,16 @@ impl Store<'_> {
             return Ok(());
         }
         let copy = "COPY outboxd.parked (pipeline, seq, outbox, event_id, topic, key, cause, reason, place, position,
-            row_key, columns, tuple) FROM STDIN BINARY";
+            row_key, key_columns, columns, tuple) FROM STDIN BINARY";
         let mut copy = CopyIn::begin(self.sql, copy).await?;
         for Parked { seq, obstacle, event } in events {
             let (position, row_key) =
                 (event.place.position().map(|it| it.to_string()), row_key(&event.event()?));
+            let key_columns: Option<Vec<_>> = event
+                .shape
+                .key
+                .as_ref()
+                .map(|key| key.indexes.iter().map(|at| &key.layout[*at].name).collect());
             let fields: [(&(dyn ToSql + Sync), _); _] = [
                 (&self.name, Type::TEXT),
                 (&seq, Type::INT8),
@@ -192,6 +206,7 @@ impl Store<'_> {
                 (&Json(event.place), Type::JSONB),
                 (&position, Type::TEXT),
                 (&row_key, Type::TEXT_ARRAY),
+                (&key_columns, Type::TEXT_ARRAY),
                 (&Json(&event.shape.columns), Type::JSONB),
             ];
             copy.write(&fields, &event.tuple).await?;
@@ -229,7 +244,9 @@ impl Store<'_> {
         if !released.is_empty() || !dropped.is_empty() {
             let remove = "WITH removed AS (DELETE FROM outboxd.parked
                     WHERE pipeline = $1 AND seq BETWEEN $4 AND $5 AND seq = ANY ($2::bigint[] || $3) RETURNING *)
-                INSERT INTO outboxd.dropped SELECT * FROM removed WHERE seq = ANY ($3)";
+                INSERT INTO outboxd.dropped SELECT pipeline, seq, parked_at, outbox, event_id, topic, key, cause, reason, place,
+                    position, row_key, columns, tuple, request, requested_by, requested_at, request_reason
+                FROM removed WHERE seq = ANY ($3)";
             self.execute(remove, &[&released, &dropped, &first, &last]).await?;
         }
         Ok(())

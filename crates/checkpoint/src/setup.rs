@@ -73,7 +73,7 @@ impl Store<'_> {
     /// Moves what is stored about renamed tables from their old names to their new ones.
     pub async fn rename_outboxes(self, renamed: &[(String, String)]) -> Result<()> {
         for (from, to) in renamed {
-            for table in ["backfill", "unmarked", "parked", "dropped"] {
+            for table in ["backfill", "swept", "unmarked", "parked", "dropped"] {
                 let update =
                     format!("UPDATE outboxd.{table} SET outbox = $3 WHERE pipeline = $1 AND outbox = $2");
                 self.execute(&update, &[from, to]).await?;

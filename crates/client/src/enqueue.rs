@@ -1,12 +1,13 @@
 //! The producing end.
 
 use std::collections::HashMap;
+use std::time::SystemTime;
 
 use opentelemetry::propagation::TextMapPropagator;
 use opentelemetry_sdk::propagation::TraceContextPropagator;
 use serde::Serialize;
 use tokio_postgres::Transaction;
-use tokio_postgres::types::{Json, Type};
+use tokio_postgres::types::{Json, ToSql, Type};
 use uuid::Uuid;
 
 use crate::Error;
@@ -42,22 +43,44 @@ pub async fn enqueue(
     transaction: &Transaction<'_>,
     event: NewEvent<'_, impl Serialize>,
 ) -> Result<Uuid, Error> {
+    insert(transaction, event, None).await
+}
+
+/// As [`enqueue`], for an event that waits until `time`, by the database's clock. The relay needs `deliver_at` set.
+pub async fn schedule(
+    transaction: &Transaction<'_>,
+    event: NewEvent<'_, impl Serialize>,
+    time: SystemTime,
+) -> Result<Uuid, Error> {
+    insert(transaction, event, Some(time)).await
+}
+
+/// Cancels a scheduled event if `transaction` commits. `false` if its time has come, or there is no such event.
+pub async fn cancel(transaction: &Transaction<'_>, id: Uuid) -> Result<bool, Error> {
+    Ok(transaction.query_typed_one("SELECT outbox_cancel($1)", &[(&id, Type::UUID)]).await?.try_get(0)?)
+}
+
+async fn insert(
+    transaction: &Transaction<'_>,
+    event: NewEvent<'_, impl Serialize>,
+    time: Option<SystemTime>,
+) -> Result<Uuid, Error> {
     let payload = serde_json::to_string(&event.payload)?;
     let mut trace = HashMap::new();
     TraceContextPropagator::new().inject(&mut trace);
     trace.retain(|_, value: &mut String| !value.is_empty());
     let headers = (!trace.is_empty()).then_some(Json(trace));
-    let row = transaction
-        .query_typed_one(
-            "SELECT outbox_enqueue($1, $2, $3, $4::jsonb, $5)",
-            &[
-                (&event.aggregate_type, Type::TEXT),
-                (&event.aggregate_id, Type::TEXT),
-                (&event.event_type, Type::TEXT),
-                (&payload, Type::TEXT),
-                (&headers, Type::JSONB),
-            ],
-        )
-        .await?;
-    Ok(row.try_get(0)?)
+    let mut parameters: Vec<(&(dyn ToSql + Sync), _)> = vec![
+        (&event.aggregate_type, Type::TEXT),
+        (&event.aggregate_id, Type::TEXT),
+        (&event.event_type, Type::TEXT),
+        (&payload, Type::TEXT),
+        (&headers, Type::JSONB),
+    ];
+    parameters.extend(time.as_ref().map(|time| (time as _, Type::TIMESTAMPTZ)));
+    let call = format!(
+        "SELECT outbox_enqueue($1, $2, $3, $4::jsonb, $5{})",
+        if time.is_some() { ", $6" } else { "" }
+    );
+    Ok(transaction.query_typed_one(&call, &parameters).await?.try_get(0)?)
 }

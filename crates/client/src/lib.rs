@@ -8,7 +8,7 @@ mod event;
 mod inbox;
 mod parked;
 
-pub use enqueue::{NewEvent, enqueue};
+pub use enqueue::{NewEvent, cancel, enqueue, schedule};
 pub use event::Event;
 pub use inbox::{Inbox, Outcome};
 
@@ -16,7 +16,7 @@ pub use inbox::{Inbox, Outcome};
 pub mod schema {
     /// The standard outbox table.
     pub const OUTBOX: &str = include_str!("../sql/outbox.sql");
-    /// The function behind [`enqueue`](crate::enqueue()).
+    /// The functions behind [`enqueue`](crate::enqueue()) and [`cancel`](crate::cancel()).
     pub const ENQUEUE: &str = include_str!("../sql/enqueue.sql");
     /// The tables and functions behind [`Inbox`](crate::Inbox).
     pub const INBOX: &str = include_str!("../sql/inbox.sql");

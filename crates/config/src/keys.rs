@@ -40,6 +40,7 @@ pub(crate) const OUTBOX: Keys = &[
     "timestamp",
     "pending",
     "order_by",
+    "deliver_at",
     "after_publish",
     "prune",
 ];

@@ -110,10 +110,12 @@ pub struct Outbox {
     /// For messages: their content is bytes, and is never converted from the database's encoding.
     pub binary: bool,
     pub mapping: Mapping,
-    /// SQL: which existing rows the first start publishes.
+    /// SQL: which rows are still to be sent.
     pub pending: Option<String>,
     /// SQL: their order.
     pub order_by: Option<String>,
+    /// The column that says when a row is due.
+    pub deliver_at: Option<String>,
     pub after_publish: AfterPublish,
     pub prune: Option<Prune>,
 }

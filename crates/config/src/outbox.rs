@@ -8,7 +8,7 @@ use toml::de::DeValue;
 use crate::document::{Entry, Section};
 use crate::{AfterPublish, Error, Outbox, Prune, Source, keys};
 
-const TABLE_ONLY: [&str; 4] = ["pending", "order_by", "after_publish", "prune"];
+const TABLE_ONLY: [&str; 5] = ["pending", "order_by", "deliver_at", "after_publish", "prune"];
 
 pub(crate) fn all(entry: &Entry<'_>) -> Result<Vec<Outbox>, Error> {
     let mut outboxes = Vec::<Outbox>::new();
@@ -48,6 +48,11 @@ fn outbox(section: &Section<'_>) -> Result<Outbox, Error> {
             ));
         }
     }
+    if let (Some(entry), AfterPublish::Keep) = (section.get("deliver_at"), &after_publish) {
+        return Err(entry.error(
+            "needs `pending` and `after_publish`: a row waits in its table, so only its marker can show that it has been sent",
+        ));
+    }
     let pending = |entry: &Entry<'_>| if entry.value.is_bool() { entry.scalar() } else { entry.text() };
     Ok(Outbox {
         source,
@@ -55,6 +60,7 @@ fn outbox(section: &Section<'_>) -> Result<Outbox, Error> {
         mapping,
         pending: section.optional("pending", pending)?,
         order_by: section.optional("order_by", Entry::text)?,
+        deliver_at: section.optional("deliver_at", Entry::text)?,
         after_publish,
         prune: section.optional("prune", prune)?,
     })

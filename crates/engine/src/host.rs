@@ -12,7 +12,7 @@ use outboxd_router::Record;
 
 use crate::alarms::{Alarm, Alarms};
 use crate::parking::{Disposition, Parked, ParkedIndex, StoredEvent, TopicHold};
-use crate::{KnownTopic, Mark, Metrics, Place, Position, Progress, Slot, Source, State};
+use crate::{Chunks, KnownTopic, Mark, Metrics, Place, Position, Progress, Slot, Source, State, Sweeper};
 
 /// An answer that can be awaited on any thread.
 pub trait Reply<T>: Future<Output = Result<T>> + Send {}
@@ -26,6 +26,8 @@ pub trait Host: Sized + 'static {
     type Links: Links;
     type Log: Log;
     type Backfill: Source;
+    type Chunks: Chunks;
+    type Sweeper: Sweeper;
 
     async fn connect(&self) -> Result<Self::Database>;
     async fn connect_kafka(&self, transactional_id: Option<&str>) -> Result<Self::Producer, KafkaError>;
@@ -56,7 +58,7 @@ pub trait Database<H: Host> {
     /// Has the slot free the log that slices have covered. It needs the lock.
     async fn release_log(&self, slot: &str) -> Result<()>;
     /// Takes the slot, gives up the lock, and claims the lease for `term`. `None` if another process was quicker.
-    async fn take_over(self, state: &State, term: i64) -> Result<Option<Term<H>>>;
+    async fn take_over(self, state: &State, term: i64, alarms: &Alarms) -> Result<Option<Term<H>>>;
 }
 
 /// What a process holds while it leads.
@@ -71,6 +73,10 @@ pub struct Term<H: Host> {
     /// Both sources begin at the stored progress.
     pub log: H::Log,
     pub backfill: H::Backfill,
+    /// What sweeps have placed in the log.
+    pub chunks: H::Chunks,
+    /// `None` where rows go out only at their inserts.
+    pub sweeper: Option<H::Sweeper>,
 }
 
 /// The events of the pipeline's slot. Dropping it frees the slot.

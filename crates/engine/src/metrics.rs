@@ -39,6 +39,8 @@ pub struct Metrics {
     pub errors: Counter,
     pub parked_events: Gauge,
     pub parked_bytes: Gauge,
+    pub waiting_rows: Gauge,
+    pub overdue_rows: Gauge,
     pub backfill_done: Gauge,
     pub backfill_total: Gauge,
     pub alarms: Alarms,
@@ -89,8 +91,14 @@ impl Metrics {
         if role == Role::Standby {
             // From here on, these are for another process to report.
             self.set_oldest_unsent(None);
-            for gauge in [&self.parked_events, &self.parked_bytes, &self.backfill_done, &self.backfill_total]
-            {
+            for gauge in [
+                &self.parked_events,
+                &self.parked_bytes,
+                &self.waiting_rows,
+                &self.overdue_rows,
+                &self.backfill_done,
+                &self.backfill_total,
+            ] {
                 gauge.set(0);
             }
         }

@@ -13,6 +13,7 @@ use crate::{Section, Value};
 pub enum Flag {
     Postgres,
     Kafka,
+    Listen,
     Table,
     Filter,
     Id,
@@ -22,6 +23,7 @@ pub enum Flag {
     Partitioner,
     Pending,
     OrderBy,
+    DeliverAt,
     AfterPublish,
     IgnoreDelay,
 }
@@ -70,8 +72,8 @@ impl fmt::Display for Question {
 pub(crate) fn apply(answers: &Answers, section: &mut Section) {
     for (&flag, answer) in answers {
         let value = match (flag, answer.as_str()) {
-            (Flag::Postgres | Flag::Kafka | Flag::Table | Flag::IgnoreDelay, _) => continue,
-            (Flag::Filter | Flag::Key, "none") => {
+            (Flag::Postgres | Flag::Kafka | Flag::Listen | Flag::Table | Flag::IgnoreDelay, _) => continue,
+            (Flag::Filter | Flag::Key | Flag::DeliverAt, "none") => {
                 section.remove(flag.key());
                 continue;
             }

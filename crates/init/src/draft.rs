@@ -29,6 +29,10 @@ impl Value {
         Self(value.to_string())
     }
 
+    pub(crate) fn pruning(column: &str) -> Self {
+        Self::table([("column", Self::text(column)), ("after", Self::text("7d"))])
+    }
+
     pub(crate) fn list(items: impl IntoIterator<Item = Self>) -> Self {
         Self(format!("[{}]", items.into_iter().map(|item| item.0).collect::<Vec<_>>().join(", ")))
     }
@@ -70,8 +74,7 @@ impl Section {
     }
 
     pub(crate) fn suggest_pruning(&mut self, column: &str) {
-        let prune = Value::table([("column", Value::text(column)), ("after", Value::text("7d"))]);
-        self.suggest("prune", prune, "to delete delivered rows after a while");
+        self.suggest("prune", Value::pruning(column), "to delete delivered rows after a while");
     }
 
     pub fn has(&self, key: &str) -> bool {
@@ -113,6 +116,7 @@ pub struct Draft {
     pub postgres: Section,
     pub kafka: Section,
     pub properties: Section,
+    pub http: Section,
     pub outboxes: Vec<Section>,
 }
 
@@ -130,6 +134,9 @@ impl fmt::Display for Draft {
         write!(f, "{}\n[postgres]\n{}\n[kafka]\n{}", self.top, self.postgres, self.kafka)?;
         if !self.properties.lines.is_empty() {
             write!(f, "\n[kafka.properties]\n{}", self.properties)?;
+        }
+        if !self.http.lines.is_empty() {
+            write!(f, "\n[http]\n{}", self.http)?;
         }
         self.outboxes.iter().try_for_each(|outbox| write!(f, "\n[[outbox]]\n{outbox}"))
     }

@@ -109,6 +109,13 @@ pub async fn plan(
             }
         }
     }
+    if let Some(address) = answers.get(&Flag::Listen).filter(|address| *address != "none") {
+        draft.http.set(
+            "listen",
+            Value::text(address),
+            "health checks and metrics; each relay on a host needs its own port",
+        );
+    }
     let config = parse(&draft, &secrets)?;
     let mut previews = Vec::new();
     for outbox in &config.outboxes {
@@ -257,13 +264,17 @@ fn standard(schema: &str, answers: &Answers) -> Section {
         ("topic", "{event_type}", ""),
         ("key", "{aggregate_id}", "events that share it stay in order"),
         ("headers_from", "headers", "each member becomes a header"),
-        ("pending", "published_at IS NULL", "the existing rows that the first start publishes"),
+        ("pending", "published_at IS NULL", "the rows that are still to be sent"),
         ("order_by", "created_at", ""),
     ] {
         section.set(key, Value::text(text), comment);
     }
     section.set("after_publish", Value::table([("set", Value::text("published_at = now()"))]), "");
-    section.suggest_pruning("published_at");
+    section.set("prune", Value::pruning("published_at"), "deletes delivered rows after a while");
+    let marks = answers.get(&Flag::AfterPublish).is_none_or(|action| action != "keep");
+    if marks && !answers.contains_key(&Flag::Pending) && !answers.contains_key(&Flag::IgnoreDelay) {
+        section.set("deliver_at", Value::text("deliver_at"), "a row waits until this time");
+    }
     answers::apply(answers, &mut section);
     section
 }

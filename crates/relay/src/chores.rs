@@ -1,37 +1,49 @@
 //! The leader's chores. They have their own connections, and no failure of theirs stops the relay.
 
+use std::sync::Arc;
 use std::time::Duration;
 
+use futures_util::future::OptionFuture;
 use outboxd_base::Result;
 use outboxd_checkpoint::Lease;
+use outboxd_engine::Metrics;
 use outboxd_engine::alarms::Alarms;
-use outboxd_source::{Outboxes, ids};
+use outboxd_source::{Outboxes, Scheduled, ids};
 use tokio::time::timeout;
 use tokio_util::task::AbortOnDropHandle;
 
 use crate::Deployment;
 use crate::delivered::{Context, pruning, stranded};
 use crate::rest::Rest;
-use crate::window::upkeep::Upkeep;
+use crate::window::{self, upkeep::Upkeep};
 
 const THINNING_INTERVAL: Duration = Duration::from_secs(300);
 const WINDOW_INTERVAL: Duration = Duration::from_secs(2);
+const CENSUS_INTERVAL: Duration = Duration::from_secs(15);
 const IDS_INTERVAL: Duration = Duration::from_secs(1);
 /// Slots change without a trace in the log, and the replay window also moves with time.
 const LONGEST_REST: Duration = Duration::from_secs(30);
 const OPENING_TIMEOUT: Duration = Duration::from_secs(3);
 
-/// Opens the replay window first, so that the first events confirmed to `slot` are in it.
+/// Opens the replay window first, so that the first events confirmed to the slot are in it.
 pub(crate) async fn start(context: Context, slot: &str) -> AbortOnDropHandle<()> {
     let mut window = Upkeep::new(slot, context.metrics.alarms.clone());
     // The first round tries again, and reports.
     let _ = timeout(OPENING_TIMEOUT, window.ensure_slot(&context.deployment)).await;
+    let is_scheduled = context.outboxes.iter().any(|outbox| outbox.config.deliver_at.is_some());
+    let census = Census { metrics: context.metrics.clone(), outboxes: None };
     AbortOnDropHandle::new(tokio::spawn(async move {
         let ids = IdWatch { alarms: context.metrics.alarms.clone(), reader: None, is_needless: false };
         tokio::join!(
             repeat(&context, "keep the replay window", WINDOW_INTERVAL, window),
             repeat(&context, "watch the ids", IDS_INTERVAL, ids),
-            repeat(&context, "thin the checkpoint history", THINNING_INTERVAL, Thinning),
+            repeat(&context, "thin the checkpoint history and the swept rows", THINNING_INTERVAL, Thinning),
+            OptionFuture::from(is_scheduled.then(|| repeat(
+                &context,
+                "count the waiting rows",
+                CENSUS_INTERVAL,
+                census
+            ))),
             pruning::run(&context),
             stranded::run(&context),
         );
@@ -52,7 +64,28 @@ struct Thinning;
 
 impl Chore for Thinning {
     async fn perform(&mut self, deployment: &Deployment, lease: &Lease) -> Result<()> {
-        lease.thin_history(&deployment.sql).await
+        lease.thin_history(&deployment.sql).await?;
+        let window = window::trailing_slot(deployment).await?.ok();
+        lease.discard_swept(&deployment.sql, window.and_then(|slot| slot.confirmed)).await
+    }
+}
+
+/// Counts the rows that wait for their time.
+struct Census {
+    metrics: Arc<Metrics>,
+    /// They are resolved anew after a failure, since a table may have been altered.
+    outboxes: Option<Outboxes>,
+}
+
+impl Chore for Census {
+    async fn perform(&mut self, deployment: &Deployment, _: &Lease) -> Result<()> {
+        let outboxes =
+            if let Some(known) = self.outboxes.take() { known } else { deployment.outboxes().await? };
+        let counts = Scheduled::count(&deployment.sql, &outboxes).await?.unwrap_or_default();
+        self.metrics.waiting_rows.set(counts.waiting as i64);
+        self.metrics.overdue_rows.set(counts.overdue as i64);
+        self.outboxes = Some(outboxes);
+        Ok(())
     }
 }
 

@@ -9,9 +9,11 @@ mod monitor;
 mod pending_marks;
 mod rest;
 pub mod setup;
+mod sweep;
 mod vitals;
 pub mod window;
 
+pub use delivered::unsent_rows;
 pub use deployment::Deployment;
 pub use host::{Recover, engine};
 pub use monitor::Monitor;

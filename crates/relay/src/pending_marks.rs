@@ -19,7 +19,13 @@ const ROUND: Duration = Duration::from_millis(300);
 /// The `error` of an entry whose row cannot be told from others.
 const AMBIGUOUS: &str = "ambiguous";
 
-fn row_key(kind: &MarkKind, outbox: &Outbox) -> Result<RowKey> {
+const STILL_PENDING: &str = "they still meet `pending` after `after_publish` has changed them";
+
+pub(crate) fn is_ambiguous(mark: &PendingMark) -> bool {
+    mark.error.as_deref() == Some(AMBIGUOUS)
+}
+
+pub(crate) fn row_key(kind: &MarkKind, outbox: &Outbox) -> Result<RowKey> {
     let layout: Vec<Column> = match &kind.layout {
         Some(json) => serde_json::from_str(json).map_err(Error::damaged)?,
         None => kind.key_columns.iter().map(|name| Column { name: name.clone(), type_oid: 0 }).collect(),
@@ -58,6 +64,10 @@ pub(crate) async fn retry(
                 "a migration has changed the columns that identified them, and they cannot be told from other rows. \
                  Mark them by hand, then run {}",
                 store.mark_removal(AMBIGUOUS)
+            ),
+            STILL_PENDING => format!(
+                "{error}. Their marks wait in outboxd.unmarked, which keeps them from being sent again; correct those \
+                 two settings, or the trigger that undoes the change"
             ),
             _ => format!("{error}. Their marks wait in outboxd.unmarked; change the trigger or constraint that refuses them"),
         });
@@ -107,6 +117,7 @@ async fn try_all(sql: &Sql, lease: &Lease, outboxes: &Outboxes, marks: &[Pending
                         Outcome::Marked => done.push(mark),
                         Outcome::NotFound if kind.is_visible => done.push(mark),
                         Outcome::NotFound | Outcome::Locked => later.push((mark, None)),
+                        Outcome::StillPending => later.push((mark, Some(STILL_PENDING.to_owned()))),
                         Outcome::Ambiguous => later.push((mark, Some(AMBIGUOUS.to_owned()))),
                     }
                 }

@@ -101,7 +101,8 @@ impl Pacer {
         self.least_delay = self.least_delay.min(delay);
         let early = self.trail.saturating_sub(delay.saturating_sub(self.least_delay));
         // Before the first lap nothing says how much the sender's buffer holds.
-        (self.behind && early > 0 && self.lap_began_at != 0).then(|| read_at + Duration::from_micros(early as u64))
+        (self.behind && early > 0 && self.lap_began_at != 0)
+            .then(|| read_at + Duration::from_micros(early as u64))
     }
 }
 

@@ -17,6 +17,7 @@ mod rows;
 pub mod slot;
 mod streamed;
 mod visit;
+mod waiting;
 
 pub use definition::Definition;
 pub use feed::{Feed, Guard, Workers};
@@ -24,3 +25,7 @@ pub use outbox::{Outbox, Outboxes, reading_error};
 pub use rows::{Rows, open_snapshot};
 pub use streamed::Streamed;
 pub use visit::Visit;
+pub use waiting::Scheduled;
+
+/// The most tables that one statement asks about, since it holds a lock on each of them and their indexes.
+pub const TABLES_AT_ONCE: usize = 100;

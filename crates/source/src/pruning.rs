@@ -4,7 +4,6 @@ use outboxd_base::{Error, Result};
 use outboxd_config::Prune;
 use outboxd_connect::quote_ident;
 use tokio_postgres::Client;
-use tokio_postgres::types::Type;
 
 use crate::Outbox;
 use crate::catalog::Table;
@@ -15,17 +14,7 @@ pub const BATCH_ROWS: u64 = 5000;
 /// Plans the statement without running it, so that a mistake or a missing right shows at start-up.
 pub async fn ensure_possible(sql: &Client, outbox: &Outbox) -> Result<()> {
     let (Some(table), Some(prune)) = (&outbox.table, &outbox.config.prune) else { return Ok(()) };
-    let is_time = |oid| [Type::TIMESTAMPTZ, Type::TIMESTAMP, Type::DATE].iter().any(|it| it.oid() == oid);
-    let times = table.columns.iter().filter(|column| is_time(column.type_oid));
-    let times: Vec<_> = times.map(|column| column.name.as_str()).collect();
-    if !times.contains(&prune.column.as_str()) {
-        return Err(Error::Config(format!(
-            "prune.column {} is not a timestamp or date column of {}, which has {}",
-            prune.column,
-            table.name,
-            if times.is_empty() { "none".to_owned() } else { times.join(", ") }
-        )));
-    }
+    outbox.ensure_time_column("prune.column", &prune.column)?;
     let condition = format!("{} AND {}", is_old(prune), outbox.pending());
     let explain = format!("EXPLAIN {}", delete(table, "true", &condition));
     match sql.query_typed(&explain, &[]).await.map_err(Error::from) {

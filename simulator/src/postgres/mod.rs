@@ -2,6 +2,7 @@
 
 mod sources;
 mod store;
+mod sweep;
 
 use std::sync::Arc;
 
@@ -11,6 +12,7 @@ use outboxd_engine::{Slot, State};
 
 pub(crate) use self::sources::{Backfill, Links, Log};
 pub(crate) use self::store::Store;
+pub(crate) use self::sweep::{Chunks, Sweeper};
 use crate::faults::Fault;
 use crate::network::{Kind, request};
 use crate::runtime::{self, Virtual};
@@ -21,7 +23,7 @@ use crate::world::{World, strikes, world};
 pub(crate) struct Session(usize);
 
 /// All that a leader holds.
-pub(crate) type Taken = (State, Slot, System, Store, Arc<Links>, Log, Backfill);
+pub(crate) type Taken = (State, Slot, System, Store, Arc<Links>, Log, Backfill, Chunks, Sweeper);
 
 impl Session {
     pub(crate) async fn open() -> Result<Self> {
@@ -67,7 +69,8 @@ impl Session {
 
     /// The same steps as against a real server, each of which can fail by itself.
     pub(crate) async fn take_over(self, expected: &State, term: i64) -> Result<Option<Taken>> {
-        let (stream, process) = (Self::open().await?, runtime::current());
+        let (chunks, stream, process) =
+            (Chunks(Self::open().await?), Self::open().await?, runtime::current());
         let (connection, walsender) = (self.0, stream.0);
         let start = stream.call("starting the stream", Kind::Unbounded, move |World { postgres, .. }| {
             let is_open = !postgres.connections[walsender].is_closed;
@@ -95,7 +98,17 @@ impl Session {
         let log = Log::new(stream, expected.progress.position.lsn.max(confirmed), state.progress.position);
         let (links, backfill) =
             (Arc::new(Links { store: connection, log: walsender }), Backfill::new(&state));
-        Ok(Some((state, slot, system, Store { session: self, term }, links, log, backfill)))
+        Ok(Some((
+            state,
+            slot,
+            system,
+            Store { session: self, term },
+            links,
+            log,
+            backfill,
+            chunks,
+            Sweeper::new(term),
+        )))
     }
 }
 

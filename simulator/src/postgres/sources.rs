@@ -99,6 +99,7 @@ impl Source for Log {
         self.arrived -= 1;
         Ok(Some(match message {
             Message::Row(_, origin) if Position::before(&origin) < self.from => Item::Nothing,
+            Message::Row(id, _) if self.reader.rows[id].is_scheduled => Item::Nothing,
             Message::Row(id, origin) => self.reader.give(id, Place::Log { timeline: 1, origin }),
             Message::Reached(lsn) => Item::Reached(lsn),
         }))

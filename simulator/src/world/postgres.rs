@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::ops::Range;
 use std::sync::Arc;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use outboxd_base::Runtime;
 use outboxd_decoder::{History, Lsn, Origin, System};
@@ -12,7 +12,7 @@ use outboxd_engine::{KnownTopic, Place, Position, Progress, Slot, State};
 use tokio::sync::Notify;
 
 use crate::events::Id;
-use crate::runtime::{Process, Virtual};
+use crate::runtime::{self, Process, Virtual};
 
 #[derive(Default)]
 pub(crate) struct Postgres {
@@ -34,6 +34,9 @@ pub(crate) struct Postgres {
     pub(crate) topics: HashMap<String, KnownTopic>,
     pub(crate) pending_marks: BTreeSet<Id>,
     pub(crate) marked: BTreeSet<Id>,
+    /// For each scheduled row that has committed, its time. `None` once it is cancelled.
+    pub(crate) due_at: BTreeMap<Id, Option<Duration>>,
+    pub(crate) chunks: BTreeMap<Lsn, (Origin, Vec<Id>)>,
 }
 
 pub(crate) struct Commit {
@@ -86,11 +89,12 @@ impl Postgres {
         self.log.last().map_or(self.state.backfill_total as Id, |commit| commit.events.end)
     }
 
+    pub(crate) fn is_due(&self, id: Id) -> bool {
+        self.due_at.get(&id).is_none_or(|time| time.is_some_and(|time| time <= runtime::elapsed()))
+    }
+
     /// The events that lie before this progress.
-    pub(crate) fn before(
-        &self,
-        Progress { position, backfill, .. }: Progress,
-    ) -> impl Iterator<Item = Id> + use<> {
+    pub(crate) fn before(&self, Progress { position, backfill, .. }: Progress) -> impl Iterator<Item = Id> {
         let end = match self.log.get(self.log.partition_point(|it| it.origin.commit_lsn < position.lsn)) {
             Some(next) if next.origin.commit_lsn == position.lsn => {
                 next.events.start + position.ordinal as Id
@@ -98,13 +102,24 @@ impl Postgres {
             Some(next) => next.events.start,
             None => self.committed(),
         };
-        (0..backfill as Id).chain(self.state.backfill_total as Id..end)
+        let streamed = (self.state.backfill_total as Id..end).filter(|id| !self.due_at.contains_key(id));
+        let swept = self.chunks.range(..=position.lsn).flat_map(move |(lsn, (_, ids))| {
+            ids.iter().copied().take(if *lsn == position.lsn {
+                position.ordinal as usize
+            } else {
+                usize::MAX
+            })
+        });
+        (0..backfill as Id).chain(streamed).chain(swept)
     }
 
     /// The event that stands at this place.
     pub(crate) fn at(&self, place: Place) -> Id {
         match place {
             Place::Table { row } => row as Id,
+            Place::Log { origin, .. } if let Some((_, ids)) = self.chunks.get(&origin.commit_lsn) => {
+                ids[origin.ordinal as usize]
+            }
             Place::Log { origin, .. } => {
                 self.log[origin.xid as usize - 1].events.start + origin.ordinal as Id
             }

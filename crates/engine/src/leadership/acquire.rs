@@ -47,7 +47,10 @@ impl<H: Host> Engine<H> {
 
         // A random term is never one that was used before, not even in a restored database.
         let number = (H::Runtime::random() >> 1).max(1) as i64;
-        let Some(term) = Self::promptly(database.take_over(&state, number)).await? else { return Ok(None) };
+        let Some(term) = Self::promptly(database.take_over(&state, number, &self.metrics.alarms)).await?
+        else {
+            return Ok(None);
+        };
         // Only now can nobody else move the slot.
         term.state.ensure_continuous(term.slot.as_ref(), &term.system)?;
         let follows_itself = carryover.term.replace(number) == Some(state.term);

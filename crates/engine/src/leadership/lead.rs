@@ -1,5 +1,6 @@
 //! Leading: the backfill, then the stream, until something ends the term.
 
+use std::sync::Arc;
 use std::time::Duration;
 
 use outboxd_base::{Error, Result, Runtime};
@@ -8,6 +9,7 @@ use super::{Carryover, Engine, Reservation, Session};
 use crate::alarms::Alarm;
 use crate::exactly_once::Notes;
 use crate::pipeline::{Dispatcher, End, Parking, Pipeline, Receipts, Rounds};
+use crate::sweep::{self, Gated, Merged, Signals};
 use crate::transactions::Transactions;
 use crate::waits::Waits;
 use crate::watchdog::{Abort, Watchdog};
@@ -55,7 +57,9 @@ impl<H: Host> Engine<H> {
         waits: Waits,
     ) -> Result<()> {
         let Session { term, mut producer, follows_itself, receipts } = session;
-        let Term { state, system, mut store, links, mut log, mut backfill, .. } = term;
+        let Term { state, system, mut store, links, log, mut backfill, chunks, sweeper, .. } = term;
+        let signals = Arc::new(Signals::default());
+        let mut log = Gated::new(Merged::new(log, chunks, state.progress.position), signals.clone());
         let (mut transactions, mut committed) =
             (Transactions::new(&self.host, &state, follows_itself, carryover.fence_failures), None);
         if self.settings.exactly_once {
@@ -89,7 +93,7 @@ impl<H: Host> Engine<H> {
             receipts: if parked.topic_holds.is_empty() { receipts } else { Receipts::default() },
             parking: Parking::new(parked, self.settings, H::Runtime::now()),
             transactions,
-            rounds: Rounds::new(writer, links),
+            rounds: Rounds::new(writer, links, signals),
             last_event: None,
             next_publication_at: None,
             waits,
@@ -108,7 +112,7 @@ impl<H: Host> Engine<H> {
 
         self.metrics.set_role(Role::Leader);
         carryover.has_worked = true;
-        let outcome = self.publish(&mut pipeline, backfill, &mut log, &state).await;
+        let outcome = self.publish(&mut pipeline, backfill, &mut log, sweeper, &state).await;
         *reservation = match outcome {
             // The first failure is the one to report.
             Err(_) => H::Runtime::timeout(SALVAGE_TIMEOUT, self.salvage(&mut pipeline)).await.flatten(),
@@ -124,7 +128,7 @@ impl<H: Host> Engine<H> {
         carryover.sent = sent.or(carryover.sent);
         carryover.precautions = std::mem::take(pipeline.dispatcher.sender.publisher.precautions());
         drop(pipeline);
-        log.close().await;
+        log.merged.log.close().await;
         outcome.map(drop)
     }
 
@@ -132,7 +136,8 @@ impl<H: Host> Engine<H> {
         &self,
         pipeline: &mut Pipeline<'_, H>,
         mut backfill: H::Backfill,
-        log: &mut H::Log,
+        log: &mut Gated<H::Log, H::Chunks>,
+        sweeper: Option<H::Sweeper>,
         state: &State,
     ) -> Result<End> {
         if self.settings.exactly_once {
@@ -147,7 +152,9 @@ impl<H: Host> Engine<H> {
         drop(backfill);
         if end == End::Exhausted {
             tracing::info!(slot = state.slot, position = %state.progress.position.lsn, "streaming");
-            log.allow_slices();
+            log.merged.log.allow_slices();
+            let signals = pipeline.rounds.signals.clone();
+            let _sweep = sweeper.map(|sweeper| H::Runtime::spawn(sweep::run::<H::Runtime>(sweeper, signals)));
             end = pipeline.run(log).await?;
         }
         pipeline.settle().await?;

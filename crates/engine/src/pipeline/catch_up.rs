@@ -17,7 +17,7 @@ impl<H: Host> Pipeline<'_, H> {
         &mut self,
         committed: Committed,
         backfill: &mut H::Backfill,
-        log: &mut H::Log,
+        log: &mut impl Source,
     ) -> Result<bool> {
         self.release_again(&committed.released).await?;
         while self.dispatcher.latest().backfill < committed.backfill && backfill.fill().await? {

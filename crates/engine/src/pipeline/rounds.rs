@@ -10,6 +10,7 @@ use tokio::sync::Mutex;
 
 use super::effects::Effects;
 use crate::cadence::{Cadence, Polling};
+use crate::sweep::Signals;
 use crate::writer::{Batch, CheckpointWriter, Protections};
 use crate::{Host, Links, Progress, Requests};
 
@@ -19,6 +20,7 @@ type Round = Task<Result<(Requests, Protections)>>;
 pub(crate) struct Rounds<H: Host> {
     pub(crate) writer: Arc<Mutex<CheckpointWriter<H::Store>>>,
     pub(super) links: Arc<H::Links>,
+    pub(crate) signals: Arc<Signals>,
     running: Option<(Round, Stored)>,
     pub(super) polling: Polling,
     cadence: Cadence,
@@ -35,11 +37,16 @@ pub(super) struct Stored {
 pub(super) type Finished = (Stored, Requests, Protections);
 
 impl<H: Host> Rounds<H> {
-    pub(crate) fn new(writer: CheckpointWriter<H::Store>, links: Arc<H::Links>) -> Self {
+    pub(crate) fn new(
+        writer: CheckpointWriter<H::Store>,
+        links: Arc<H::Links>,
+        signals: Arc<Signals>,
+    ) -> Self {
         let writer = Arc::new(Mutex::new(writer));
         Self {
             writer,
             links,
+            signals,
             running: None,
             polling: Polling::new(H::Runtime::now()),
             cadence: Cadence::default(),
@@ -50,13 +57,14 @@ impl<H: Host> Rounds<H> {
         self.running.as_ref().map(|(_, stored)| *stored)
     }
 
-    /// `Some` if a round is due, and `true` if it should store a checkpoint at `safe`. The leader `is_caught_up` if
-    /// that is the end of the log.
-    pub(super) fn poll_due(&mut self, safe: Lsn, is_caught_up: bool, effects: &Effects) -> Option<bool> {
+    /// `Some` if a round is due, and `true` if it should store a checkpoint at `safe`. `log_end` is known if the leader
+    /// has caught up.
+    pub(super) fn poll_due(&mut self, safe: Lsn, log_end: Option<Lsn>, effects: &Effects) -> Option<bool> {
         let now = H::Runtime::now();
-        let should_store =
-            effects.fill_a_batch() || self.cadence.poll_store(safe, effects.batch.events > 0, now);
-        (should_store || self.polling.is_due(is_caught_up.then_some(safe), now)).then_some(should_store)
+        let should_store = effects.fill_a_batch()
+            || self.cadence.poll_store(safe, effects.batch.events > 0, now)
+            || self.signals.poll_checkpoint(safe);
+        (should_store || self.polling.is_due(log_end, now)).then_some(should_store)
     }
 
     pub(super) fn start(
@@ -82,6 +90,7 @@ impl<H: Host> Rounds<H> {
         let (_, stored) = self.running.take()?;
         if let (Ok(_), Some(progress)) = (&outcome, stored.progress) {
             self.links.confirm(progress.position.lsn);
+            self.signals.handle_stored(progress.position.lsn);
         }
         Some(outcome.map(|(requests, protections)| (stored, requests, protections)))
     }

@@ -33,24 +33,26 @@ impl<H: Host> Pipeline<'_, H> {
             self.commit_transaction().await?;
         }
         let ledger = &self.dispatcher.sender.ledger;
-        let (safe, is_caught_up) =
-            (ledger.safe().position.lsn, ledger.is_empty() && !is_behind && self.has_room());
+        let safe = ledger.safe().position.lsn;
+        let log_end = (ledger.is_empty() && !is_behind && self.has_room()).then_some(safe);
         // A scan stores a checkpoint before each page, and waits for any other round to end.
         if self.rounds.running().is_none()
             && self.parking.scan.is_none()
-            && let Some(should_store) = self.rounds.poll_due(safe, is_caught_up, &self.dispatcher.effects)
+            && let Some(should_store) = self.rounds.poll_due(safe, log_end, &self.dispatcher.effects)
         {
-            self.start_round(should_store, is_caught_up.then_some(safe));
+            self.start_round(should_store, log_end);
         }
         Ok(())
     }
 
-    /// Waits for Kafka or the round under way, or a moment. Cancel safe.
+    /// Waits for Kafka, the round under way, the sweep or a moment. Cancel safe.
     pub(super) async fn activity(&mut self) -> Result<()> {
+        let signals = self.rounds.signals.clone();
         tokio::select! {
             biased;
             Some(finished) = self.rounds.finish() => self.handle_round(finished?),
             () = self.dispatcher.sender.publisher.activity() => {}
+            () = signals.changed() => {}
         }
         Ok(())
     }

@@ -202,7 +202,7 @@ impl Guess<'_> {
     }
 
     pub(super) fn pending(&mut self, condition: String) {
-        self.template("pending", condition, "guessed: the existing rows that the first start publishes");
+        self.template("pending", condition, "guessed: the rows that are still to be sent");
     }
 
     pub(super) fn mark(&mut self, assignments: String) {

@@ -7,6 +7,7 @@ mod candidates;
 mod libraries;
 mod marker;
 mod payload;
+mod schedule;
 
 pub(crate) use candidates::{likely_outboxes, possible_outboxes};
 pub(crate) use marker::may_be_status;
@@ -45,25 +46,6 @@ const CREATED: &[&str] = &[
     "publicationdate",
     "added",
     "timestamp",
-];
-const DELAYS: &[&str] = &[
-    "enqueuetime",
-    "scheduledat",
-    "scheduledfor",
-    "availableat",
-    "deliverat",
-    "sendat",
-    "publishat",
-    "notbefore",
-    "processafter",
-    "sendafter",
-    "deliverafter",
-    "publishafter",
-    "availableon",
-    "visibleat",
-    "dueat",
-    "runat",
-    "delayuntil",
 ];
 
 /// A section in the making, and the questions that it still raises.
@@ -104,10 +86,11 @@ pub fn guess(table: &Table, answers: &Answers) -> Result<Section, Error> {
     guess.value();
     guess.headers();
     guess.order();
-    guess.delay();
     guess.marker();
     guess.generated();
     guess.library();
+    let answers = &mut answers.clone();
+    guess.schedule(answers);
     let Guess { mut section, mut questions, .. } = guess;
     questions.retain(|question| !answers.contains_key(&question.flag));
     if !questions.is_empty() {
@@ -288,16 +271,6 @@ impl Guess<'_> {
         let order: Vec<_> = order.map(|column| column.sql.as_str()).collect();
         if !order.is_empty() {
             self.template("order_by", order.join(", "), "for pending rows; later ones go in commit order");
-        }
-    }
-
-    fn delay(&mut self) {
-        if let Some(column) = self.table.find(DELAYS) {
-            let text = format!(
-                "{} looks like a delivery delay, but outboxd sends each row when it commits: is that acceptable?",
-                column.sql
-            );
-            self.ask(Flag::IgnoreDelay, text, "yes");
         }
     }
 }

@@ -2,15 +2,9 @@
 
 use outboxd_base::Result;
 use outboxd_config::Source;
-use outboxd_connect::quote_ident;
 use outboxd_relay::Deployment;
-use outboxd_router::printable;
-use outboxd_source::Outbox;
-use tokio_postgres::types::Type;
 
 use super::{Finding, Findings};
-
-const LARGE_JSONB: i64 = 2000;
 
 /// Reads only Postgres's settings and catalog, so it is quick.
 pub async fn advice(deployment: &Deployment) -> Result<Vec<Finding>> {
@@ -48,32 +42,6 @@ pub async fn advice(deployment: &Deployment) -> Result<Vec<Finding>> {
         }
     }
     Ok(findings.0)
-}
-
-/// The walsender prints every jsonb value, whether the mapping uses it or not. It only copies a json one.
-pub(super) async fn payloads(
-    deployment: &Deployment,
-    outbox: &Outbox,
-    findings: &mut Findings,
-) -> Result<()> {
-    let Some(table) = &outbox.table else { return Ok(()) };
-    for column in table.columns.iter().filter(|column| column.type_oid == Type::JSONB.oid()) {
-        let (name, table) = (quote_ident(&column.name), &table.name);
-        let query = format!(
-            "SELECT coalesce(avg(octet_length({name}::text)), 0)::bigint FROM (SELECT {name} FROM {table} LIMIT 20) sample"
-        );
-        let bytes: i64 = deployment.sql.query_one_scalar(&query, &[]).await?;
-        if bytes >= LARGE_JSONB {
-            let message = format!(
-                "column {name} of {table} is jsonb, with values of about {} kB. Postgres decodes such rows about three \
-                 times as fast from a json column. If nothing needs jsonb there, run ALTER TABLE {table} ALTER {name} \
-                 TYPE json, which rewrites the table",
-                bytes / 1000
-            );
-            findings.advise("speed", printable(&message));
-        }
-    }
-    Ok(())
 }
 
 async fn encoding(deployment: &Deployment, findings: &mut Findings) -> Result<()> {

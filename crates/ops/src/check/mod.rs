@@ -5,6 +5,7 @@
 mod advice;
 mod kafka;
 mod postgres;
+mod tables;
 
 use std::sync::Arc;
 

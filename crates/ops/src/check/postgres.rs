@@ -11,7 +11,7 @@ use outboxd_relay::{Deployment, Vitals};
 use outboxd_source::guard::Fingerprint;
 use outboxd_source::{Outbox, checks, ids, publication, slot};
 
-use super::{Findings, Verdict, advice};
+use super::{Findings, Verdict, tables};
 use crate::survey::{ensure_intact, ensure_no_gap};
 
 /// What the checks of Kafka build on.
@@ -36,8 +36,8 @@ pub(super) async fn check(deployment: &Deployment, findings: &mut Findings) -> R
         };
         let works = checks::ensure_fit(sql, &outbox).await;
         if findings.test("outbox", works, format!("the mapping fits {}", outbox.name)).is_some() {
-            let advice = advice::payloads(deployment, &outbox, findings).await;
-            findings.require("speed", advice);
+            let advice = tables::advise(sql, &outbox, findings).await;
+            findings.require("outbox", advice);
             outboxes.push(outbox);
         }
     }

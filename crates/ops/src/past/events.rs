@@ -2,10 +2,10 @@
 
 use jiff::Timestamp;
 use outboxd_base::{Error, Result};
-use outboxd_checkpoint::{Backfill, Start};
+use outboxd_checkpoint::{Backfill, Start, Swept};
 use outboxd_connect::Sql;
 use outboxd_decoder::Lsn;
-use outboxd_engine::{Event, Item, Place, Position, Source, State};
+use outboxd_engine::{Event, Item, Merged, Place, Position, Source, State};
 use outboxd_relay::Deployment;
 use outboxd_source::guard::Fingerprint;
 use outboxd_source::slot::SlotCopy;
@@ -32,7 +32,7 @@ pub(crate) struct Events {
 }
 
 pub(crate) enum Reader {
-    Log { feed: Box<Feed>, limits: Limits, confirmed: Lsn, given: Position },
+    Log { merged: Box<Merged<Feed, Swept<Outboxes>>>, limits: Limits, confirmed: Lsn },
     Table(Rows),
 }
 
@@ -56,37 +56,49 @@ impl Events {
             Feed::open(&sql, copy.connection, names, from, outboxes, Fingerprint::stored(state)?).await?;
         let feed =
             feed.until(limits.end).with_workers(Workers::new(deployment.config.postgres.catch_up_workers));
-        let reader = Reader::Log { feed: Box::new(feed), limits, confirmed: from.lsn, given: from };
+        let chunks =
+            Swept::new(feed.catalog().clone(), &state.name, outboxes.stored_names(), outboxes.clone())
+                .await?;
+        let mut merged = Box::new(Merged::new(feed, chunks, from));
+        merged.end = limits.end;
+        let reader = Reader::Log { merged, limits, confirmed: from.lsn };
         Ok(Self { recovered: None, reader, sql })
     }
 
     /// Reads the log at least up to `end`.
     #[inline]
     pub(crate) fn extend_to(&mut self, end: Position) {
-        if let Reader::Log { feed, .. } = &mut self.reader {
-            feed.end = feed.end.max(end);
+        if let Reader::Log { merged, .. } = &mut self.reader
+            && end > merged.end
+        {
+            set_end(merged, end);
+            merged.expect_more();
         }
     }
+}
+
+fn set_end(merged: &mut Merged<Feed, Swept<Outboxes>>, end: Position) {
+    merged.end = end;
+    merged.log.set_end(end);
 }
 
 impl Source for Events {
     #[inline]
     async fn next(&mut self) -> Result<Option<Item<'_>>> {
-        let (feed, Limits { start, end, until }, given) = match (&mut self.recovered, &mut self.reader) {
+        let (merged, Limits { start, end, until }) = match (&mut self.recovered, &mut self.reader) {
             (Some(recovered), _) => return recovered.next().await,
             (None, Reader::Table(rows)) => return rows.next().await,
-            (None, Reader::Log { feed, limits, given, .. }) => (feed, limits, given),
+            (None, Reader::Log { merged, limits, .. }) => (merged, limits),
         };
         // It is done here because `fill` may be cancelled.
-        if feed.is_cut_short() {
-            **feed = Box::pin(feed.reopen(*given)).await?;
+        if merged.log.is_cut_short() {
+            merged.log = Box::pin(merged.log.reopen()).await?;
         }
-        let item = feed.next().await.map_err(unreadable)?;
+        let item = merged.next().await.map_err(unreadable)?;
         let Some(Item::Event(Event { place: Place::Log { origin, .. }, .. })) = &item else {
             return Ok(item);
         };
         let position = Position::before(origin);
-        *given = Position::after(origin);
         if until.is_some_and(|until| origin.committed_at > until.as_microsecond()) {
             *end = position.min(*end);
         }
@@ -110,15 +122,16 @@ impl Source for Events {
         match &mut self.reader {
             Reader::Table(rows) => rows.fill().await,
             _ if self.sql.is_closed() => Err(Error::Transient("Postgres closed the connection".into())),
-            Reader::Log { feed, limits, confirmed, .. } => {
-                if feed.reached.lsn.since(*confirmed) >= CONFIRM_BYTES {
-                    *confirmed = feed.reached.lsn;
+            Reader::Log { merged, limits, confirmed } => {
+                let feed = &merged.log;
+                if feed.reached().lsn.since(*confirmed) >= CONFIRM_BYTES {
+                    *confirmed = feed.reached().lsn;
                     feed.feedback().confirm(*confirmed);
                 }
                 if limits.until.is_some() {
-                    feed.end = limits.end;
+                    set_end(merged, limits.end);
                 }
-                Ok(feed.fill().await.map_err(unreadable)? || feed.is_cut_short())
+                Ok(merged.fill().await.map_err(unreadable)? || merged.log.is_cut_short() || merged.flush())
             }
         }
     }

@@ -5,10 +5,10 @@ use outboxd_checkpoint::{Backfill, Checkpoint, Hold, Sample, Start};
 use outboxd_connect::Sql;
 use outboxd_decoder::System;
 use outboxd_engine::{Position, State};
-use outboxd_relay::Deployment;
 use outboxd_relay::window::{self, ALL_ROWS, LogPoint, Reach, Window};
+use outboxd_relay::{Deployment, unsent_rows};
 use outboxd_source::slot::SlotCopy;
-use outboxd_source::{Outboxes, Rows, open_snapshot};
+use outboxd_source::{Outbox, Outboxes, Rows, open_snapshot};
 
 use super::events::{Events, Limits, Reader};
 use super::request::{Bound, Span};
@@ -100,14 +100,14 @@ impl Range {
     }
 
     pub(crate) async fn read(&self, deployment: &Deployment) -> Result<Events> {
-        self.read_where(deployment, |_| ALL_ROWS).await
+        self.read_where(deployment, |_| ALL_ROWS.to_owned()).await
     }
 
     /// Of a table, reads only the rows that meet its outbox's `condition`.
     pub(crate) async fn read_where(
         &self,
         deployment: &Deployment,
-        condition: impl Fn(&outboxd_config::Outbox) -> &str,
+        condition: impl Fn(&Outbox) -> String,
     ) -> Result<Events> {
         match &self.kind {
             Kind::Log { state, limits, pin, recovered } => {
@@ -125,7 +125,7 @@ impl Range {
                 };
                 let mut rows = Rows::default();
                 for ((outbox, _), known) in self.outboxes.tables().zip(conditions) {
-                    let query = outbox.query(&format!("{known} AND ({}\n)", condition(&outbox.config)));
+                    let query = outbox.query(&format!("{known} AND ({}\n)", condition(outbox)));
                     // Partitions can tie on all else.
                     rows = rows.and(&sql, outbox, &format!("{query}, tableoid")).await?;
                 }
@@ -242,7 +242,9 @@ async fn plan_table(deployment: &Deployment, span: &Span, outboxes: &Outboxes) -
     let publication = state.as_ref().map_or(deployment.planned_publication(), |state| &state.publication);
     let mut conditions = Vec::new();
     for (outbox, _) in outboxes.tables() {
-        conditions.push(format!("{since} AND {}", outbox.scope(&deployment.sql, publication).await?));
+        let (scope, unsent) =
+            (outbox.scope(&deployment.sql, publication).await?, unsent_rows(state.as_ref(), outbox)?);
+        conditions.push(format!("{since} AND {scope} AND NOT {unsent}"));
     }
     Ok((start, Kind::Table { conditions, snapshot: None }))
 }

@@ -135,6 +135,7 @@ impl Recovery {
         transaction.batch_execute("SET LOCAL synchronous_commit = on").await?;
         let store = Store { sql: transaction.client(), name };
         store.rename_outboxes(&known.renamed).await?;
+        store.abandon_swept().await?;
         if !self.selection.backfill_is_whole {
             store.abandon_backfill().await?;
         }

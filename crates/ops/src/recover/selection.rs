@@ -52,7 +52,7 @@ impl Selection {
             }
             None => outbox.pending(),
         };
-        format!("{missed} AND ({only}\n)")
+        format!("{missed} AND {} AND ({only}\n)", outbox.is_due())
     }
 
     /// Whether every missed row was written after the stored position, to a table that the stream covered.
@@ -67,9 +67,12 @@ impl Selection {
     }
 }
 
-/// SQL that leaves out the rows marked as sent. `pending` can tell them only if it reads nothing but
-/// the marker: the stream pays it no heed, so a row that fails it for another reason has still to be sent.
+/// SQL that leaves out the rows marked as sent. Unless the outbox is polled, `pending` can tell them only if it reads
+/// nothing but the marker: the stream then pays it no heed, so a row that fails it for another reason has still to be sent.
 fn unmarked(outbox: &Outbox) -> String {
+    if outbox.is_polled() {
+        return outbox.pending();
+    }
     let mut read = outbox.pending_columns().peekable();
     let reads_only_marker = read.peek().is_some() && read.all(|column| outbox.is_marker(column));
     if reads_only_marker { format!("{} IS NOT FALSE", outbox.pending()) } else { ALL_ROWS.to_owned() }

@@ -12,6 +12,7 @@ use outboxd_engine::State;
 use outboxd_engine::alarms::Alarm;
 use outboxd_relay::window::{self, Window};
 use outboxd_relay::{Deployment, Vitals};
+use outboxd_source::Scheduled;
 use serde::Serialize;
 use tokio::time::timeout;
 
@@ -67,6 +68,8 @@ pub struct Details {
     pub parked: u64,
     /// Delivered rows whose `after_publish` step is still to come.
     pub unmarked: u64,
+    /// Absent without `deliver_at`, and while a table cannot be read.
+    pub scheduled: Option<Scheduled>,
     /// Why a replay holds topics.
     pub holds: Vec<String>,
     pub gap: Option<String>,
@@ -87,6 +90,11 @@ impl Status {
                     details.leader.is_some() && deployment.store().keeps_up(details.position).await?;
                 if details.gap.is_none() && !keeps_up {
                     details.find_oldest_unsent(deployment, &state).await;
+                }
+                if deployment.config.outboxes.iter().any(|outbox| outbox.deliver_at.is_some()) {
+                    let count =
+                        async { Scheduled::count(&deployment.sql, &deployment.outboxes().await?).await };
+                    details.scheduled = count.await.ok().flatten();
                 }
                 Some(details)
             }
@@ -127,6 +135,7 @@ impl Details {
             backfill_total: state.backfill_total,
             parked: deployment.store().count_parked(None).await?,
             unmarked: deployment.store().count_marks(None).await?,
+            scheduled: None,
             holds: hold::standing(deployment).await?.into_iter().map(|hold| hold.reason).collect(),
             gap: state.gap.clone().or(found_gap),
             alarms: Alarm::stored(state),

@@ -6,13 +6,12 @@ use std::time::Duration;
 use foldhash::HashMap;
 use outboxd_base::{Error, Result, poll_until};
 use outboxd_checkpoint::{Sample, Start};
-use outboxd_config::AfterPublish;
 use outboxd_decoder::Lsn;
 use outboxd_engine::{Event, Place, Position, Scratch, State};
 use outboxd_relay::Deployment;
 use outboxd_router::{Record, printable};
-use outboxd_source::Visit;
 use outboxd_source::slot::{self, SlotCopy};
+use outboxd_source::{Outbox, Visit};
 
 use super::report::{Example, Finding, Findings};
 use super::sorter::Sorter;
@@ -162,12 +161,12 @@ pub(super) async fn backlog(
     Events::of_log(deployment, state, &range.outboxes, copy, limits).await
 }
 
-/// Before there is a pipeline: the rows that the present relay has not marked as sent.
-pub(super) async fn pending(deployment: &Deployment, range: &Range) -> Result<Events> {
-    let has_marker = |outbox: &outboxd_config::Outbox| outbox.after_publish != AfterPublish::Keep;
-    range
-        .read_where(deployment, |outbox| {
-            outbox.pending.as_deref().filter(|_| has_marker(outbox)).unwrap_or("false")
-        })
-        .await
+/// The pending rows of the outboxes in which those are sure to be sent.
+pub(super) async fn pending(
+    deployment: &Deployment,
+    range: &Range,
+    will_be_sent: fn(&Outbox) -> bool,
+) -> Result<Events> {
+    let is_pending = |outbox: &Outbox| outbox.config.pending.clone().filter(|_| will_be_sent(outbox));
+    range.read_where(deployment, |outbox| is_pending(outbox).unwrap_or("false".into())).await
 }

@@ -35,6 +35,7 @@ use outboxd_kafka::blocking;
 use outboxd_publisher::Precautions;
 use outboxd_relay::Deployment;
 use outboxd_router::printable;
+use outboxd_source::Outbox;
 use outboxd_source::Visit;
 use outboxd_source::slot::SlotCopy;
 pub use report::{Example, Finding, Report};
@@ -120,8 +121,12 @@ impl<'a> Audit<'a> {
                 expected
                     .read_unsent(expected::backlog(deployment, &range, (copy, &sent.state), end).await?)
                     .await?;
+                expected.read_unsent(expected::pending(deployment, &range, Outbox::is_polled).await?).await?;
             }
-            (_, None) => expected.read_unsent(expected::pending(deployment, &range).await?).await?,
+            // Before there is a pipeline, they are the rows that the present relay has not marked as sent.
+            (_, None) => {
+                expected.read_unsent(expected::pending(deployment, &range, Outbox::marks).await?).await?
+            }
             (None, Some(_)) => {}
         }
 

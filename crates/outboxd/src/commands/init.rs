@@ -29,6 +29,9 @@ pub(super) struct Args {
     /// The brokers [default: the connector's, or else $KAFKA_BROKERS]
     #[arg(long, value_name = "HOSTS")]
     kafka: Option<String>,
+    /// Where the relay is to serve health checks and metrics, or none
+    #[arg(long, value_name = "ADDRESS", env = "OUTBOXD_LISTEN", default_value = "127.0.0.1:9464")]
+    listen: Option<String>,
     /// The outbox table [default: the one that looks like it, or else a new standard table]
     #[arg(long)]
     table: Option<String>,
@@ -70,12 +73,15 @@ struct Guesses {
     /// How the old producer placed keys: murmur2 (Java), crc32 (librdkafka) or fnv1a (Sarama)
     #[arg(long, value_name = "NAME")]
     partitioner: Option<String>,
-    /// The existing rows that the first start publishes: a condition, true or false
+    /// The rows that are still to be sent: the poller's WHERE, true or false
     #[arg(long, value_name = "SQL")]
     pending: Option<String>,
     /// Their order
     #[arg(long, value_name = "SQL")]
     order_by: Option<String>,
+    /// The column that says when a row is due, or none
+    #[arg(long, value_name = "COLUMN")]
+    deliver_at: Option<String>,
     /// What becomes of a sent row: keep, delete, or assignments such as "state = 'sent'"
     #[arg(long, value_name = "ACTION")]
     after_publish: Option<String>,
@@ -90,6 +96,7 @@ impl Args {
         let given = [
             (Flag::Postgres, &self.postgres),
             (Flag::Kafka, &self.kafka),
+            (Flag::Listen, &self.listen),
             (Flag::Table, &self.table),
             (Flag::Topic, &guesses.topic),
             (Flag::Key, &guesses.key),
@@ -99,6 +106,7 @@ impl Args {
             (Flag::Partitioner, &guesses.partitioner),
             (Flag::Pending, &guesses.pending),
             (Flag::OrderBy, &guesses.order_by),
+            (Flag::DeliverAt, &guesses.deliver_at),
             (Flag::AfterPublish, &guesses.after_publish),
             (Flag::IgnoreDelay, &guesses.ignore_delay),
         ];

@@ -97,6 +97,9 @@ fn figures(details: &Details, now: Timestamp) -> Vec<(&'static str, String)> {
         ("replay", replay),
         ("parked", details.parked.to_string()),
     ];
+    rows.extend(
+        details.scheduled.map(|it| ("scheduled", format!("{} waiting, {} overdue", it.waiting, it.overdue))),
+    );
     if details.backfill_left() > 0 {
         rows.push(("backfill", format!("{} of {} rows", details.backfill_done, details.backfill_total)));
     }

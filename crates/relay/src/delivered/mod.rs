@@ -17,9 +17,9 @@ use outboxd_config::{self as config, AfterPublish};
 use outboxd_connect::quote_ident;
 use outboxd_decoder::System;
 use outboxd_engine::{Metrics, State};
-use outboxd_source::Outbox;
 use outboxd_source::catalog::Table;
 use outboxd_source::guard::Fingerprint;
+use outboxd_source::{Outbox, Outboxes};
 use tokio::sync::{Semaphore, SemaphorePermit};
 
 use crate::Deployment;
@@ -38,6 +38,7 @@ fn page(number: i64) -> String {
 /// What the leader lends to its chores.
 pub(crate) struct Context {
     pub(crate) deployment: Deployment,
+    pub(crate) outboxes: Outboxes,
     pub(crate) lease: Lease,
     pub(crate) system: System,
     pub(crate) metrics: Arc<Metrics>,
@@ -46,8 +47,14 @@ pub(crate) struct Context {
 }
 
 impl Context {
-    pub(crate) fn new(deployment: Deployment, lease: Lease, system: System, metrics: Arc<Metrics>) -> Self {
-        Self { deployment, lease, system, metrics, readers: Semaphore::new(4) }
+    pub(crate) fn new(
+        deployment: Deployment,
+        outboxes: Outboxes,
+        lease: Lease,
+        system: System,
+        metrics: Arc<Metrics>,
+    ) -> Self {
+        Self { deployment, outboxes, lease, system, metrics, readers: Semaphore::new(4) }
     }
 }
 
@@ -122,8 +129,23 @@ impl<'a> Settled<'a> {
     }
 }
 
+/// SQL for the rows that are not to be sent yet, if ever: those that wait for their time, and drafts. A draft was
+/// written since the table joined the pipeline, is not pending, and does not look as marking would have left it.
+pub fn unsent_rows(state: Option<&State>, outbox: &Outbox) -> Result<String> {
+    let Some(table) = outbox.table.as_ref().filter(|_| outbox.is_polled()) else {
+        return Ok("false".to_owned());
+    };
+    let start = state.map(|state| start::Start::load(state, table)).transpose()?.flatten();
+    let is_new = start.map_or("false".to_owned(), |start| start.written_since());
+    let (pending, marked) = (outbox.pending(), outbox.looks_marked());
+    Ok(format!(
+        "({} IS TRUE OR {pending} IS NOT TRUE AND {marked} IS NOT TRUE AND {is_new})",
+        outbox.is_waiting()
+    ))
+}
+
 /// SQL for a row's key, as it is stored with a parked event.
-fn row_key(table: &Table) -> String {
+pub(crate) fn row_key(table: &Table) -> String {
     let key = table.key.iter().map(|column| format!("concat({}.{})", table.name, quote_ident(column)));
     format!("ARRAY[{}]::text[]", key.collect::<Vec<_>>().join(", "))
 }

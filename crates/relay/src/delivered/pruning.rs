@@ -16,7 +16,7 @@ use tokio::time::sleep;
 use tokio_postgres::types::Type;
 
 use super::start::Start;
-use super::{Context, ON_PAGES, Reader, Settled, marking_clears_pending, page};
+use super::{Context, ON_PAGES, Reader, Settled, marking_clears_pending, page, unsent_rows};
 
 /// Pages read by one statement.
 const BATCH_PAGES: usize = 128;
@@ -89,7 +89,7 @@ async fn may_be_unsent(settled: &Settled<'_>, prune: &Prune) -> Result<Option<St
         return Ok(None);
     }
     if marking_clears_pending(outbox) {
-        return Ok(Some(outbox.pending()));
+        return Ok(Some(format!("{} OR {}", outbox.pending(), unsent_rows(Some(settled.state), outbox)?)));
     }
     let start = Start::load(settled.state, table)?.zip(table.column(&prune.column));
     Ok(start.map(|(start, column)| start.in_doubt(outbox, column)))

@@ -53,6 +53,11 @@ impl Start {
         by_oid.or_else(|| starts.iter().find(|start| start.table == table.name))
     }
 
+    /// SQL for the rows that have been inserted or updated since.
+    pub(super) fn written_since(&self) -> String {
+        window::written_since(self.xid)
+    }
+
     /// Whether the rows that were sent at the start are the ones that `pending` picks today.
     pub(super) fn had_same_pending(&self, outbox: &Outbox) -> bool {
         matches!(&self.earlier_rows, Earlier::Picked(pending) if *pending == outbox.config.pending)
@@ -72,7 +77,7 @@ impl Start {
         };
         format!(
             "{wanted} AND CASE WHEN {} THEN {} < '{}'::timestamptz::{} ELSE {} END",
-            window::written_since(self.xid),
+            self.written_since(),
             quote_ident(&column.name),
             self.at,
             column.type_name,

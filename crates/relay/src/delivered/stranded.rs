@@ -1,9 +1,8 @@
 //! Raises the alarm over rows that are pending, and that nothing will ever send.
 //!
-//! The relay sends a row when it is inserted, or at the first start. One that becomes pending in any other
-//! way stays in the table: it was set back by an update, or `pending` or `filter` has changed.
+//! Unless its outbox is polled, a row is sent only when it is inserted, or at the first start. One that becomes
+//! pending in any other way stays in the table: it was set back by an update, or `pending` or `filter` has changed.
 
-use std::collections::HashSet;
 use std::time::{Duration, Instant};
 
 use outboxd_base::Result;
@@ -13,7 +12,6 @@ use outboxd_router::printable;
 use outboxd_source::Outbox;
 use outboxd_source::checks::clock;
 use tokio::time::sleep;
-use tokio_postgres::SimpleQueryMessage;
 use tokio_postgres::types::Type;
 
 use super::start::Start;
@@ -30,8 +28,6 @@ const LONGEST_PAUSE: Duration = Duration::from_secs(3600);
 const REST: u32 = 200;
 /// No statement should hold the table's lock for much longer than this, or it would delay a migration.
 const STATEMENT_TIME: Duration = Duration::from_millis(50);
-/// A statement holds a lock on each of its tables and their indexes.
-const TABLES_AT_ONCE: usize = 100;
 const FIRST_PAGES: i64 = 128;
 
 const HOW_TO_SEND: &str = "To send the rows that Kafka lacks, run `outboxd verify --from-table --repair` with a condition for them in --where";
@@ -52,9 +48,11 @@ struct Watch<'a> {
     not_before: Instant,
 }
 
-/// Watches each outbox that has a `pending`, until dropped.
+/// Watches each outbox that has a `pending` and is not polled, until dropped.
 pub(crate) async fn run(context: &Context) {
-    let mut watches: Vec<_> = context.deployment.config.outboxes.iter().filter_map(Watch::of).collect();
+    let outboxes = context.deployment.config.outboxes.iter().zip(context.outboxes.iter());
+    let mut watches: Vec<_> =
+        outboxes.filter(|(_, it)| !it.is_polled()).filter_map(|(it, _)| Watch::of(it)).collect();
     let (mut pause, mut rest) = (FIRST_PAUSE, Rest::default());
     while !watches.is_empty() {
         let is_clear = pass(context, &mut watches, &mut pause).await.unwrap_or_else(|error| {
@@ -81,12 +79,7 @@ async fn pass(context: &Context, watches: &mut [Watch<'_>], pause: &mut Duration
     let due: Vec<_> = watches.iter_mut().filter(|watch| watch.not_before <= Instant::now()).collect();
     let reader = if due.is_empty() { None } else { Reader::open(context).await? };
     let Some(reader) = reader else { return Ok(false) };
-    let empty = without_pending_rows(&reader, &due).await;
     for watch in due {
-        if empty.contains(watch.table) {
-            unclear -= 1;
-            continue;
-        }
         let mut reading = Duration::ZERO;
         let found = look(context, &reader, watch.outbox, &mut reading).await;
         watch.not_before = Instant::now() + reading * REST;
@@ -113,36 +106,6 @@ async fn pass(context: &Context, watches: &mut [Watch<'_>], pause: &mut Duration
         watch.found = found;
     }
     Ok(unclear == 0)
-}
-
-/// Of the tables that were clear at the last look, those that have no pending row at all. One statement asks about many,
-/// so that idle tables cost next to nothing.
-async fn without_pending_rows<'a>(reader: &Reader<'_>, watches: &[&mut Watch<'a>]) -> HashSet<&'a str> {
-    let clear: Vec<_> = watches.iter().filter(|watch| matches!(watch.found, Inspection::Nothing)).collect();
-    let mut empty = HashSet::new();
-    for watches in clear.chunks(TABLES_AT_ONCE) {
-        let has_rows = |watch: &&&mut Watch<'_>| {
-            format!(
-                "EXISTS (SELECT FROM {} WHERE {}\n)",
-                watch.table,
-                watch.outbox.pending.as_deref().unwrap_or("true")
-            )
-        };
-        let (limit, tests) = (4 * STATEMENT_TIME.as_millis(), Vec::from_iter(watches.iter().map(has_rows)));
-        let query = format!("SET LOCAL statement_timeout = {limit}; SELECT {}", tests.join(", "));
-        // A table that is locked, renamed or without an index fails this, and each is then looked at by itself.
-        for message in reader.deployment.sql.simple_query(&query).await.unwrap_or_default() {
-            if let SimpleQueryMessage::Row(row) = message {
-                empty.extend(
-                    (0..)
-                        .zip(watches)
-                        .filter(|(index, _)| row.get(*index) == Some("f"))
-                        .map(|(_, it)| it.table),
-                );
-            }
-        }
-    }
-    empty
 }
 
 /// Adds the time for which it reads the table to `reading`.
@@ -215,6 +178,7 @@ async fn has_more_than(
 
 fn describe(outbox: &Outbox, is_marked: bool) -> String {
     let (name, pending) = (&outbox.name, outbox.config.pending.as_deref().unwrap_or_default());
+    let why = outbox.why_not_polled.as_deref().unwrap_or_default();
     let afterwards = match &outbox.config.after_publish {
         AfterPublish::Set(assignments) if is_marked => {
             format!("mark them with UPDATE {name} SET {assignments} WHERE {pending}")
@@ -223,7 +187,7 @@ fn describe(outbox: &Outbox, is_marked: bool) -> String {
         _ => "set pending = \"false\"".to_owned(),
     };
     printable(&format!(
-        "{name} has rows that meet `pending` and that the relay will never send, since it sends a row only at its \
-         insert or at the first start. They are not pruned. {HOW_TO_SEND}; then {afterwards}"
+        "{name} has rows that meet `pending` and that the relay will never send. It sends a row only at its \
+         insert or at the first start, since {why}. They are not pruned. {HOW_TO_SEND}; then {afterwards}"
     ))
 }

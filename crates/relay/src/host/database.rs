@@ -4,8 +4,9 @@ use std::sync::Arc;
 
 use futures_util::FutureExt;
 use outboxd_base::{Error, Result};
-use outboxd_checkpoint::{Backfill, Lease, migrations};
+use outboxd_checkpoint::{Backfill, Lease, Swept, migrations};
 use outboxd_decoder::System;
+use outboxd_engine::alarms::Alarms;
 use outboxd_engine::{Database, Slot, State, Term};
 use outboxd_source::guard::Fingerprint;
 use outboxd_source::{Feed, Guard, Workers, pruning, slot};
@@ -14,6 +15,7 @@ use super::Servers;
 use super::links::Connections;
 use super::store::{Guards, Leader};
 use crate::setup::{self, tables};
+use crate::sweep::Sweep;
 use crate::{Deployment, delivered};
 
 /// How many milliseconds a process may hold the set-up lock without a word, unless it is setting something up.
@@ -97,7 +99,7 @@ impl Database<Servers> for Candidate {
         self.workers.release_log(&self.deployment.sql, slot).await
     }
 
-    async fn take_over(self, expected: &State, term: i64) -> Result<Option<Term<Servers>>> {
+    async fn take_over(self, expected: &State, term: i64, alarms: &Alarms) -> Result<Option<Term<Servers>>> {
         let (deployment, sql) = (&self.deployment, &self.deployment.sql);
         let (outboxes, connection) = (deployment.outboxes().await?, deployment.replication().await?);
         let (system, walsender) = (connection.system().clone(), connection.pid());
@@ -128,11 +130,14 @@ impl Database<Servers> for Candidate {
             async move { guards.enforce(sql, known).await }.boxed()
         });
         log.lead(&state, guard, self.workers)?;
+        let chunks =
+            Swept::new(log.catalog().clone(), &state.name, outboxes.stored_names(), outboxes.clone()).await?;
+        let sweeper = Sweep::new(deployment, lease.clone(), &outboxes, &state.publication, alarms.clone());
         let links = Arc::new(Connections::new(deployment, lease, &log));
         let rows = state.progress.backfill..state.backfill_total;
         let backfill = Backfill::new(sql.server(), &state.name, outboxes.clone(), rows);
         let store = Leader::new(self.deployment, guards, outboxes, Fingerprint::stored(&state)?);
-        Ok(Some(Term { state, slot, system, store, links, log, backfill }))
+        Ok(Some(Term { state, slot, system, store, links, log, backfill, chunks, sweeper }))
     }
 }
 

@@ -26,7 +26,8 @@ pub struct Connections {
 
 impl Connections {
     pub(super) fn new(deployment: &Deployment, lease: Lease, log: &Feed) -> Self {
-        let (store, catalog, log) = (deployment.sql.link().clone(), log.catalog(), log.feedback());
+        let (store, catalog, log) =
+            (deployment.sql.link().clone(), log.catalog().link().clone(), log.feedback());
         Self {
             lease,
             application_name: deployment.application_name(),

@@ -8,14 +8,15 @@ use std::sync::Arc;
 
 use futures_util::future::LocalBoxFuture;
 use outboxd_base::{Result, Tokio};
-use outboxd_checkpoint::Backfill;
+use outboxd_checkpoint::{Backfill, Swept};
 use outboxd_config::{Config, Delivery};
 use outboxd_engine::{Engine, Host, Settings};
 use outboxd_kafka::{Cluster, Producer};
-use outboxd_source::{Feed, Workers};
+use outboxd_source::{Feed, Outboxes, Workers};
 use tokio_util::sync::CancellationToken;
 
 use crate::Deployment;
+use crate::sweep::Sweep;
 
 /// Closes the gap that a failover has left. The commands above this crate know how.
 pub type Recover = fn(Arc<Config>) -> LocalBoxFuture<'static, Result<()>>;
@@ -50,6 +51,8 @@ impl Host for Servers {
     type Links = links::Connections;
     type Log = Feed;
     type Backfill = Backfill;
+    type Chunks = Swept<Outboxes>;
+    type Sweeper = Sweep;
 
     async fn connect(&self) -> Result<Self::Database> {
         let deployment = Deployment::connect(self.config.clone()).await?;

@@ -84,7 +84,7 @@ impl Leader {
 impl LeaderStore for Leader {
     async fn start_chores(&mut self, state: &State, system: &System, metrics: &Arc<Metrics>) -> Result<()> {
         let (deployment, lease) = (self.deployment.duplicate().await?, self.guards.lease.clone());
-        let context = Context::new(deployment, lease, system.clone(), metrics.clone());
+        let context = Context::new(deployment, self.outboxes.clone(), lease, system.clone(), metrics.clone());
         self.chores = Some(chores::start(context, &state.slot).await);
         Ok(())
     }

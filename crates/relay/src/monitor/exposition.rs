@@ -56,6 +56,12 @@ impl Monitor {
         );
         gauge("parked_events", "Events that stand parked", metrics.parked_events.get() as f64);
         gauge("parked_bytes", "Size of the parked events", metrics.parked_bytes.get() as f64);
+        gauge("waiting_rows", "Rows that wait for their time", metrics.waiting_rows.get() as f64);
+        gauge(
+            "overdue_rows",
+            "Pending rows whose time came over ten seconds ago",
+            metrics.overdue_rows.get() as f64,
+        );
         gauge("backfill_done_rows", "Backfill rows published", metrics.backfill_done.get() as f64);
         gauge("backfill_rows", "Backfill rows in all", metrics.backfill_total.get() as f64);
         if let Some(Reading { vitals, window_is_open, .. }) = seen.reading {

@@ -1,6 +1,6 @@
 //! Finds out whether `pending` depends on the clock.
 //!
-//! The first start evaluates `pending` once. A row that would meet it only later is never sent.
+//! The relay evaluates `pending` when a row is written. It would not notice a row that comes to meet it with time.
 //!
 //! Postgres plans the condition, which expands views and SQL functions, and its catalog gives the
 //! volatility of each function that remains. It would be too strict to ask for an immutable condition, as an
@@ -32,20 +32,31 @@ const CULPRIT: &str = r#"
 /// What makes `pending` change with time, if anything does.
 pub async fn find(sql: &Client, outbox: &Outbox) -> Result<Option<String>> {
     let (Some(table), Some(written)) = (&outbox.table, &outbox.config.pending) else { return Ok(None) };
+    find_in(sql, &outbox.pending(), &table.name, written)
+        .await
+        .map_err(|error| reading_error(&table.name, error))
+}
+
+/// As [`find`], for `condition` on the rows of `from`. `written` is the condition as the file has it.
+pub(crate) async fn find_in(
+    sql: &Client,
+    condition: &str,
+    from: &str,
+    written: &str,
+) -> Result<Option<String>, tokio_postgres::Error> {
     // As a WHERE clause, it would vanish from the plan together with the partitions that it rules out.
-    let explain = format!("EXPLAIN (VERBOSE, COSTS OFF) SELECT {} FROM {}", outbox.pending(), table.name);
-    let plan = sql.query_scalar::<String, _>(&explain, &[]).await;
-    let plan = plan.map_err(|error| reading_error(&table.name, error))?.join("\n");
-    let culprit: Option<String> = sql.query_opt_scalar(CULPRIT, &[&plan, written]).await?;
+    let explain = format!("EXPLAIN (VERBOSE, COSTS OFF) SELECT {condition} FROM {from}");
+    let plan = sql.query_scalar::<String, _>(&explain, &[]).await?.join("\n");
+    let culprit: Option<String> = sql.query_opt_scalar(CULPRIT, &[&plan, &written]).await?;
     Ok(culprit.map(|culprit| printable(&culprit)))
 }
 
 /// The fault and its remedy.
 pub fn explain(outbox: &Outbox, culprit: &str) -> String {
     format!(
-        "`pending` of {} uses {culprit}, so it can change with the clock. It picks rows only at the first start, \
-         and a row that is not due then is never sent. Take that test out of `pending`, and each row is sent \
-         without waiting for its time; or, to leave out old rows, compare with a fixed time",
+        "`pending` of {} uses {culprit}, so it can change with the clock, and a row that is not due at once would \
+         never be sent. Take that test out of `pending`, and name the time's column in `deliver_at`; or, to leave \
+         out old rows, compare with a fixed time",
         outbox.name
     )
 }

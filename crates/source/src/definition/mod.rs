@@ -1,6 +1,6 @@
 //! An outbox's configuration, read against its table as that stands at one time.
 
-mod sql_text;
+pub(crate) mod sql_text;
 
 use std::sync::Arc;
 
@@ -155,8 +155,9 @@ impl Definition {
     }
 
     fn mentions(&self, written: &Outbox, name: &str) -> bool {
-        let sql =
-            |it: Outbox| (it.pending, it.order_by, it.after_publish, it.prune.map(|prune| prune.column));
+        let sql = |it: Outbox| {
+            (it.pending, it.order_by, it.deliver_at, it.after_publish, it.prune.map(|prune| prune.column))
+        };
         let changed = follow(written, |other| (other == name).then_some(""), false);
         let columns = self.table.router_columns();
         let mut aliases = self.history.aliases(&columns);
@@ -178,6 +179,7 @@ fn follow<'a>(written: &Outbox, new_name: impl Fn(&str) -> Option<&'a str>, unqu
         *sql = sql_text::follow(sql, &new_name, unqualify);
     }
     let renamed = |name: String| new_name(&name).map_or(name, str::to_owned);
+    config.deliver_at = config.deliver_at.take().map(renamed);
     if let Some(prune) = &mut config.prune {
         prune.column = renamed(prune.column.clone());
     }

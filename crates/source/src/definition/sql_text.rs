@@ -38,10 +38,10 @@ fn tokens(sql: &str) -> Vec<Token<'_>> {
 /// Gives each column that `new_name` knows its new name. With `unqualify`, it also takes the table's name
 /// from before columns. SQL with a subquery stays as it is, since a name there may belong to another table.
 pub(super) fn follow<'a>(sql: &str, new_name: impl Fn(&str) -> Option<&'a str>, unqualify: bool) -> String {
-    let tokens = tokens(sql);
-    if tokens.iter().any(|token| token.text.eq_ignore_ascii_case("select")) {
+    if has_subquery(sql) {
         return sql.to_owned();
     }
+    let tokens = tokens(sql);
     let (mut followed, mut start) = (String::new(), 0);
     while start < tokens.len() {
         // A name and its qualifiers, or any other token alone.
@@ -63,6 +63,46 @@ pub(super) fn follow<'a>(sql: &str, new_name: impl Fn(&str) -> Option<&'a str>, 
         start = end + 1;
     }
     followed
+}
+
+pub(crate) fn has_subquery(sql: &str) -> bool {
+    tokens(sql).iter().any(|token| token.text.eq_ignore_ascii_case("select"))
+}
+
+/// The same SQL, for a row that is not read from the table itself.
+pub(crate) fn unqualified(sql: &str) -> String {
+    follow(sql, |_| None, true)
+}
+
+/// Every identifier and keyword.
+pub(crate) fn names(sql: &str) -> Vec<String> {
+    tokens(sql).into_iter().filter_map(|token| token.name).collect()
+}
+
+/// Whether an expression is a string, a number or a truth value, with or without a cast.
+pub(crate) fn is_constant(sql: &str) -> bool {
+    let tokens = tokens(sql);
+    let is_literal = tokens[0].text.starts_with(|first: char| first == '\'' || first.is_ascii_digit())
+        || matches!(tokens[0].name.as_deref(), Some("true" | "false"));
+    is_literal
+        && tokens.get(1).is_some_and(|next| ["", "::"].contains(&next.text))
+        && !sql.to_lowercase().contains("'now'")
+}
+
+/// Each column of a `SET` clause with its expression. `None` if an assignment has another form.
+pub(crate) fn assignments(clause: &str) -> Option<Vec<(String, String)>> {
+    let (tokens, mut depth) = (tokens(clause), 0);
+    let is_separator = |token: &Token<'_>| {
+        depth += i32::from(["(", "["].contains(&token.text)) - i32::from([")", "]"].contains(&token.text));
+        token.text == "," && depth == 0
+    };
+    let assignment = |tokens: &[Token<'_>]| match tokens {
+        [column, Token { text: "=", .. }, value @ ..] => {
+            Some((column.name.clone()?, value.iter().flat_map(|token| [token.gap, token.text]).collect()))
+        }
+        _ => None,
+    };
+    tokens.split(is_separator).map(assignment).collect()
 }
 
 /// The columns that a `SET` clause assigns.
@@ -90,6 +130,14 @@ mod tests {
     fn a_column_that_is_only_read_is_no_target() {
         assert_eq!(targets(r#"Sent_At = greatest(now(), created_at), "By" = 'a, b = c'"#), ["sent_at", "By"]);
         assert_eq!(targets("(a, b, c) = (1, d, e), f[g] = h IN (i, j = k) -- , l = 1"), ["a", "b", "c", "f"]);
+    }
+
+    #[test]
+    fn a_set_clause_comes_apart_at_its_own_commas() {
+        let parts = assignments(r#"a = f(1, 2),"B"='x, y'::t"#).unwrap();
+        assert_eq!(parts, [("a".into(), " f(1, 2)".into()), ("B".into(), "'x, y'::t".into())]);
+        assert_eq!(parts.iter().map(|(_, value)| is_constant(value)).collect::<Vec<_>>(), [false, true]);
+        assert_eq!(assignments("(a, b) = (1, 2)"), None);
     }
 
     #[test]

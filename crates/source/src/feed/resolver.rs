@@ -22,7 +22,7 @@ use crate::{Outbox, Outboxes, slot};
 pub type Guard = Box<dyn for<'a> Fn(&'a Sql, &'a Fingerprint) -> BoxFuture<'a, Result<Fingerprint>>>;
 
 pub(super) struct Resolver {
-    pub(super) sql: Sql,
+    pub(super) sql: Arc<Sql>,
     pub(super) outboxes: Outboxes,
     pub(super) fingerprint: Fingerprint,
     pub(super) guard: Option<Guard>,
@@ -32,7 +32,7 @@ pub(super) struct Resolver {
 }
 
 impl Resolver {
-    pub(super) fn new(sql: Sql, outboxes: &Outboxes, fingerprint: Fingerprint) -> Self {
+    pub(super) fn new(sql: Arc<Sql>, outboxes: &Outboxes, fingerprint: Fingerprint) -> Self {
         Self {
             sql,
             outboxes: outboxes.clone(),

@@ -30,6 +30,8 @@ pub enum Outcome {
     NotFound,
     /// The row may be there, and cannot be told from others.
     Ambiguous,
+    /// The row was changed, and still meets `pending`. Its mark has to stay, or a sweep would send it again.
+    StillPending,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -69,7 +71,7 @@ pub async fn mark(
 ) -> Result<Vec<Outcome>, Failure> {
     let definition = begin(sql, outbox).await?;
     let work = async {
-        let (statements, mut outcomes) = (Statements::new(sql, &definition).await?, Vec::new());
+        let (statements, mut outcomes) = (Statements::new(sql, outbox, &definition).await?, Vec::new());
         for rows in runs(&definition, rows) {
             let plan = Plan::new(&definition, key, rows[0].1, effort == Effort::Quick);
             outcomes.extend(carry_out(&statements, &plan, &decode(rows)?, effort).await?);
@@ -92,7 +94,7 @@ pub(super) async fn are_pending(
     let is_pending =
         format!("EXISTS (SELECT FROM {table} WHERE ctid = t.ctid AND tableoid = t.tableoid AND {pending})");
     let work = async {
-        let statements = Statements::new(sql, &definition).await?;
+        let statements = Statements::new(sql, outbox, &definition).await?;
         for rows in runs(&definition, rows) {
             let (plan, rows) = (Plan::new(&definition, key, rows[0].1, false), decode(rows)?);
             let Some(rule) = plan.rules.first() else { return Ok(false) };
@@ -109,7 +111,7 @@ pub(super) async fn are_pending(
 /// Fails if marking would fail whatever the rows.
 pub async fn probe(sql: &Sql, outbox: &Outbox) -> Result<(), Failure> {
     let definition = begin(sql, outbox).await?;
-    let work = async { Ok(Statements::new(sql, &definition).await?.explain().await?) };
+    let work = async { Ok(Statements::new(sql, outbox, &definition).await?.explain().await?) };
     end(sql, work.await).await
 }
 
@@ -214,7 +216,9 @@ async fn apply(
     if effort == Effort::Quick && !rule.is_counted {
         let marked = statements.mark(&rule.equal, rows).await?.into_iter();
         return Ok(marked
-            .map(|it| if it.rows >= it.twins { Outcome::Marked } else { Outcome::NotFound })
+            .map(|it| {
+                if it.rows >= it.twins && !it.is_still_pending { Outcome::Marked } else { Outcome::NotFound }
+            })
             .collect());
     }
     let found = statements.count(&rule.equal, rows, "true").await?;
@@ -230,6 +234,7 @@ async fn apply(
     let marked = statements.mark(&[&rule.equal[..], &rule.confirmed_by].concat(), &rows).await?;
     for (index, marked) in indexes.into_iter().zip(marked) {
         outcomes[index] = match rule.confirmed_by.is_empty() {
+            _ if marked.is_still_pending => Outcome::StillPending,
             true if marked.rows < found[index].rows => Outcome::Locked,
             false if marked.rows == 0 => Outcome::Ambiguous,
             _ => Outcome::Marked,

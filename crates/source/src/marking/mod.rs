@@ -70,7 +70,7 @@ pub(crate) async fn ensure_possible(sql: &Client, outbox: &Outbox) -> Result<()>
             "no index serves after_publish, so each batch scans the table; add a primary key or unique index"
         );
     }
-    let Err(error) = Statements::new(sql, &definition).await?.explain().await else { return Ok(()) };
+    let Err(error) = Statements::new(sql, outbox, &definition).await?.explain().await else { return Ok(()) };
     let advice = attempt::advice(sql, &definition, &error).await?;
     match Error::from(error) {
         Error::Config(_) => {

@@ -13,6 +13,7 @@ use tokio_postgres::{Client, Error};
 use super::moves;
 use super::partitions::{self, Bounds};
 use super::plan::{Comparison, Method};
+use crate::Outbox;
 use crate::definition::{Definition, assigns};
 
 /// How many of the table's rows matched a remembered row.
@@ -21,19 +22,27 @@ pub(super) struct Matches {
     pub(super) rows: usize,
     /// The remembered rows that look the same as this one, itself included.
     pub(super) twins: usize,
+    /// Marking has changed one of them, and it still meets `pending`.
+    pub(super) is_still_pending: bool,
 }
 
 pub(super) struct Statements<'a> {
     sql: &'a Client,
     definition: &'a Definition,
+    is_polled: bool,
     partition_columns: Vec<String>,
 }
 
 impl<'a> Statements<'a> {
-    pub(super) async fn new(sql: &'a Client, definition: &'a Definition) -> Result<Self, Error> {
+    pub(super) async fn new(
+        sql: &'a Client,
+        outbox: &Outbox,
+        definition: &'a Definition,
+    ) -> Result<Self, Error> {
         Ok(Self {
             sql,
             definition,
+            is_polled: outbox.is_polled(),
             partition_columns: partitions::key_columns(sql, &definition.table).await?,
         })
     }
@@ -46,8 +55,9 @@ impl<'a> Statements<'a> {
         condition: &str,
     ) -> Result<Vec<Matches>, Error> {
         let (wanted, joined) = (wanted(equal), self.joined(equal, &self.bounds(equal, rows).await?));
-        let query =
-            format!("WITH {wanted} SELECT outboxd_n, count(*) FROM {joined} WHERE {condition} GROUP BY 1");
+        let query = format!(
+            "WITH {wanted} SELECT outboxd_n, count(*), false FROM {joined} WHERE {condition} GROUP BY 1"
+        );
         self.run(&query, equal, rows).await
     }
 
@@ -99,6 +109,8 @@ impl<'a> Statements<'a> {
             true => [moves::opening(), moves::each_row(table, "outboxd_table"), moves::closing("changed")],
             false => ["true", "true", "true"].map(str::to_owned),
         };
+        let may_stay = self.is_polled && config.after_publish != AfterPublish::Delete;
+        let pending = config.pending.as_deref().filter(|_| may_stay).unwrap_or("false");
         // With its partition key, a row's `ctid` is looked for in one partition and not in each.
         let (mut keys, mut in_partition) = (String::new(), String::new());
         for (n, bounds @ Bounds { column, .. }) in bounds.iter().enumerate() {
@@ -110,8 +122,8 @@ impl<'a> Statements<'a> {
                 SELECT t.tableoid AS outboxd_table, t.ctid AS outboxd_row, outboxd_n{keys} FROM {}
                 WHERE {opening} FOR {lock} OF t SKIP LOCKED),
              changed AS ({change} locked WHERE {name}.ctid = outboxd_row AND {name}.tableoid = outboxd_table{in_partition}
-                RETURNING outboxd_n, {each_row})
-             SELECT outboxd_n, count(*) FROM changed WHERE {closing} GROUP BY 1",
+                RETURNING outboxd_n, ({pending}\n) IS TRUE AS outboxd_pending, {each_row})
+             SELECT outboxd_n, count(*), bool_or(outboxd_pending) FROM changed WHERE {closing} GROUP BY 1",
             wanted(equal),
             self.joined(equal, bounds),
         )
@@ -161,7 +173,9 @@ impl<'a> Statements<'a> {
         let parameters: Vec<_> =
             arrays.iter().map(|array| (array as &(dyn ToSql + Sync), Type::TEXT_ARRAY)).collect();
         for found in self.sql.query_typed(statement, &parameters).await? {
-            matches[found.try_get::<_, i64>(0)? as usize - 1].rows = found.try_get::<_, i64>(1)? as usize;
+            let matches = &mut matches[found.try_get::<_, i64>(0)? as usize - 1];
+            (matches.rows, matches.is_still_pending) =
+                (found.try_get::<_, i64>(1)? as usize, found.try_get(2)?);
         }
         Ok(numbers.into_iter().map(|number| matches[number]).collect())
     }

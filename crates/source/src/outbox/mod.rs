@@ -1,6 +1,7 @@
 //! The configured outboxes, joined with their tables.
 
 mod filter;
+mod polled;
 mod queries;
 
 use std::sync::Arc;
@@ -15,6 +16,7 @@ use outboxd_router::Column;
 use parking_lot::Mutex;
 use tokio_postgres::types::Type;
 
+pub(crate) use self::polled::is_fault_of_expression;
 pub use self::queries::reading_error;
 use crate::Definition;
 use crate::catalog::Table;
@@ -31,6 +33,8 @@ pub struct Outbox {
     /// Whatever goes into SQL has the names that the columns have in `table`.
     pub config: outboxd_config::Outbox,
     pub table: Option<Table>,
+    /// `None` if rows go out when a poller would send them. Otherwise each goes out at its insert, for this reason.
+    pub why_not_polled: Option<String>,
     /// The marking statement has worked, and has not failed for the whole table since.
     pub can_mark: AtomicBool,
     /// The configuration as the file has it.
@@ -51,18 +55,44 @@ struct Latest {
 impl Outbox {
     /// Fails if the table is missing, or the mapping does not fit it. `known` is the stored fingerprint.
     pub async fn resolve(sql: &Sql, written: &outboxd_config::Outbox, known: &Fingerprint) -> Result<Self> {
-        let (name, definition, other_names) = match (&written.source, known.locate(sql, written).await?) {
-            (_, Some(Located { mut definition, names })) => {
-                filter::fit(sql, &definition.table, &mut definition.config.mapping).await?;
-                (definition.table.name.clone(), Some(Arc::new(definition)), names)
+        match (&written.source, known.locate(sql, written).await?) {
+            (_, Some(Located { definition, names })) => {
+                Self::new(sql, written, Some(definition), names).await
             }
-            (Source::Table(name), None) => return Err(Table::missing(sql, name).await),
-            (Source::Messages(prefix), None) => (format!("messages:{prefix}"), None, Vec::new()),
+            (Source::Table(name), None) => Err(Table::missing(sql, name).await),
+            (Source::Messages(_), None) => Self::new(sql, written, None, Vec::new()).await,
+        }
+    }
+
+    /// The same outbox, with its table as that stands now.
+    pub async fn resolve_again(&self, sql: &Sql) -> Result<Self> {
+        let dropped = || Error::Transient(format!("{} has been dropped", self.name));
+        let now = self.refresh(sql).await?.ok_or_else(dropped)?;
+        let definition =
+            Definition::new(&self.written, now.table.clone(), now.history.clone(), now.is_renamed);
+        Self::new(sql, &self.written, Some(definition), self.other_names.clone()).await
+    }
+
+    async fn new(
+        sql: &Sql,
+        written: &outboxd_config::Outbox,
+        mut definition: Option<Definition>,
+        other_names: Vec<String>,
+    ) -> Result<Self> {
+        let name = match (&mut definition, &written.source) {
+            (Some(definition), _) => {
+                filter::fit(sql, &definition.table, &mut definition.config.mapping).await?;
+                definition.table.name.clone()
+            }
+            (None, Source::Table(name)) => name.clone(),
+            (None, Source::Messages(prefix)) => format!("messages:{prefix}"),
         };
-        let outbox = Self {
+        let definition = definition.map(Arc::new);
+        let mut outbox = Self {
             name: name.into(),
             config: definition.as_ref().map_or(written, |it| &it.config).clone(),
             table: definition.as_ref().map(|it| it.table.clone()),
+            why_not_polled: None,
             can_mark: AtomicBool::new(false),
             written: written.clone(),
             other_names,
@@ -71,6 +101,8 @@ impl Outbox {
             refreshing: tokio::sync::Mutex::default(),
         };
         outbox.current_shape()?;
+        outbox.why_not_polled = outbox.find_why_not_polled(sql).await?;
+        outbox.ensure_may_wait()?;
         Ok(outbox)
     }
 
@@ -178,6 +210,11 @@ impl Outboxes {
 
     pub fn get(&self, name: &str) -> Option<&Outbox> {
         self.iter().find(|outbox| *outbox.name == *name)
+    }
+
+    /// Every name under which the state may hold something of these outboxes.
+    pub fn stored_names(&self) -> Vec<String> {
+        self.iter().flat_map(Outbox::stored_names).map(str::to_owned).collect()
     }
 
     /// The outbox of something that was stored under `name`, which its table may have had before a rename.

@@ -18,6 +18,22 @@ impl Outbox {
             .filter(move |column| types.contains(&column.type_oid))
     }
 
+    /// `key` is the setting that names the column.
+    pub(crate) fn ensure_time_column(&self, key: &str, name: &str) -> Result<()> {
+        let is_time = |oid| [Type::TIMESTAMPTZ, Type::TIMESTAMP, Type::DATE].iter().any(|it| it.oid() == oid);
+        let times =
+            self.table.iter().flat_map(|table| &table.columns).filter(|column| is_time(column.type_oid));
+        let times: Vec<_> = times.map(|column| column.name.as_str()).collect();
+        if times.contains(&name) {
+            return Ok(());
+        }
+        Err(Error::Config(format!(
+            "{key} {name} is not a timestamp or date column of {}, which has {}",
+            self.name,
+            if times.is_empty() { "none".to_owned() } else { times.join(", ") }
+        )))
+    }
+
     /// The column that most likely says when a row was made: the first mandatory timestamp that is no marker.
     pub fn creation_time(&self) -> Option<&str> {
         self.timestamps().find(|it| it.not_null && !self.is_marker(&it.name)).map(|it| it.name.as_str())
@@ -36,7 +52,12 @@ impl Outbox {
 
     /// The query for the rows that a first start publishes.
     pub async fn pending_rows(&self, sql: &Sql, publication: &str) -> Result<String> {
-        Ok(self.query(&format!("{} AND {}", self.pending(), self.scope(sql, publication).await?)))
+        Ok(self.query(&format!(
+            "{} AND {} AND {}",
+            self.pending(),
+            self.is_due(),
+            self.scope(sql, publication).await?
+        )))
     }
 
     /// The columns that `pending` names.
@@ -54,28 +75,40 @@ impl Outbox {
     pub async fn scope(&self, sql: &Sql, publication: &str) -> Result<String> {
         let row_filter = "SELECT pg_get_expr(r.prqual, r.prrelid) FROM pg_publication_rel r
             JOIN pg_publication p ON p.oid = r.prpubid WHERE p.pubname = $1 AND r.prrelid = $2 AND r.prqual IS NOT NULL";
-        let mut conditions = vec!["true".to_owned()];
+        let mut conditions = vec![self.filter()];
         if let Some(table) = &self.table
             && sql.version() >= 150000
         {
             conditions.extend(sql.query_scalar::<String, _>(row_filter, &[&publication, &table.oid]).await?);
         }
-        for (column, accepted) in &self.config.mapping.filter {
-            conditions.push(filter::condition(self.table.as_ref(), column, accepted));
-        }
         Ok(conditions.iter().map(|condition| format!("({condition})")).collect::<Vec<_>>().join(" AND "))
+    }
+
+    /// SQL for the rows that pass the mapping's filter.
+    pub(crate) fn filter(&self) -> String {
+        let filter = self.config.mapping.filter.iter();
+        filter.fold("true".to_owned(), |all, (column, accepted)| {
+            format!("{all} AND ({})", filter::condition(self.table.as_ref(), column, accepted))
+        })
     }
 
     /// The query for the rows that meet `condition`, in `order_by` order, with the current shape's columns.
     pub fn query(&self, condition: &str) -> String {
-        let order = self.config.order_by.clone().or_else(|| self.table.as_ref()?.natural_order());
-        // The rows of one transaction often tie, and then keep the order of their inserts. The line
-        // breaks end any comment in the user's SQL.
         format!(
-            "SELECT {} FROM {} WHERE {condition}\nORDER BY {}age(xmin) DESC, cmin::text::bigint, ctid",
+            "SELECT {} FROM {} WHERE {condition}\nORDER BY {}",
             self.select_list(),
             self.name,
-            order.map(|order| format!("{order}\n, ")).unwrap_or_default(),
+            self.order()
+        )
+    }
+
+    pub fn order(&self) -> String {
+        let order = self.config.order_by.clone().or_else(|| self.table.as_ref()?.natural_order());
+        // The rows of one transaction often tie, and then keep the order of their inserts. The line
+        // break ends any comment in the user's SQL.
+        format!(
+            "{}age(xmin) DESC, cmin::text::bigint, ctid",
+            order.map(|order| format!("{order}\n, ")).unwrap_or_default()
         )
     }
 
