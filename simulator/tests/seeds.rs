@@ -27,3 +27,11 @@ fn a_seed_runs_the_same_every_time_and_with_or_without_its_trace() {
         assert_eq!(simulate(seed, false).steps, traced.steps);
     }
 }
+
+/// In both, the search for a record that the broker refuses started afresh in every session.
+#[test]
+fn a_refused_record_is_found_after_a_commit_without_a_note_and_behind_a_missing_topic() {
+    for seed in [18_454, 42_601] {
+        assert!(simulate(seed, false).violation.is_none(), "{}", simulate(seed, true));
+    }
+}

@@ -166,6 +166,7 @@ impl<H: Host> Engine<H> {
     }
 
     async fn salvage(&self, pipeline: &mut Pipeline<'_, H>) -> Option<Reservation<H>> {
+        pipeline.abandon().await.ok()?;
         // The lock comes first, so that the checkpoint which the salvage stores proves that we led until then.
         let is_topics_fault = pipeline.dispatcher.sender.publisher.is_topics_fault();
         let locked = if is_topics_fault { self.lock().await } else { None };

@@ -64,13 +64,19 @@ impl<H: Host> Pipeline<'_, H> {
         self.store_now().await
     }
 
-    /// After a failure, stores what Kafka did acknowledge, so that less is repeated. Returns what it
+    /// After a failure, stops sending and takes in Kafka's last answers. They may be the first to show its cause.
+    pub(crate) async fn abandon(&mut self) -> Result<()> {
+        self.rounds.links.ensure_held()?;
+        self.dispatcher.abandon().await;
+        Ok(())
+    }
+
+    /// After [`Self::abandon`], stores what Kafka did acknowledge, so that less is repeated. Returns what it
     /// acknowledged beyond that.
     pub(crate) async fn salvage(&mut self) -> Result<Receipts> {
         self.rounds.links.ensure_held()?;
-        self.dispatcher.abandon().await;
         if self.transactions.opened_at.is_some() {
-            return Ok(Receipts::default());
+            return self.finish_round().await.map(|()| Receipts::default());
         }
         self.dispatcher.gather();
         self.store_now().await?;
@@ -117,7 +123,10 @@ impl<H: Host> Pipeline<'_, H> {
         });
         publisher.transport().commit(note).await?;
         self.transactions.opened_at = None;
-        publisher.handle_durable();
+        // Without a note, a restart sends these records again until a checkpoint has passed them.
+        if self.transactions.notes.is_some() {
+            publisher.handle_durable();
+        }
         Ok(())
     }
 
