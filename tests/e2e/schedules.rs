@@ -342,3 +342,27 @@ fn the_table_that_init_creates_is_scheduled_pruned_and_watched() {
     let settings = [&outbox["deliver_at"], &outbox["prune"]["column"], &file["http"]["listen"]];
     assert_eq!(settings.map(|it| it.as_str().unwrap()), ["deliver_at", "published_at", "127.0.0.1:9464"]);
 }
+
+#[test]
+fn the_copies_of_swept_rows_stay_while_a_replay_can_reach_them() {
+    let f = Fixture::with_own_postgres();
+    let config = scheduled(f.config());
+    let mut relay = config.start();
+    after_a_sweep(&f);
+    let reader = f.db.session();
+    reader.execute(&format!(
+        "SELECT pg_create_logical_replication_slot('{}_reader', 'pgoutput', true)",
+        f.name
+    ));
+    after_a_sweep(&f);
+    relay.stop();
+    // A leader discards them when it starts, and then every few minutes.
+    let without_window = config.set("replay.window", "0");
+    let mut relay = without_window.start();
+    f.db.wait_until("(SELECT count(*) FROM outboxd.swept) < 2");
+    assert_eq!(f.db.count("outboxd.swept"), 1);
+    relay.stop();
+    reader.execute(&format!("SELECT pg_drop_replication_slot('{}_reader')", f.name));
+    let _relay = without_window.start();
+    f.db.wait_until("NOT EXISTS (SELECT FROM outboxd.swept)");
+}

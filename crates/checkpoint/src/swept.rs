@@ -102,10 +102,12 @@ impl Lease {
 }
 
 impl Lease {
-    /// Deletes the chunks that neither the leader nor a replay will read again.
+    /// Deletes the chunks that neither the leader nor a replay will read again. A replay that is under way has a
+    /// temporary slot, and may be behind the window's start.
     pub async fn discard_swept(&self, sql: &Client, window_start: Option<Lsn>) -> Result<()> {
-        let delete = "DELETE FROM outboxd.swept WHERE pipeline = $1
-            AND lsn < (SELECT least(lsn, $2) FROM outboxd.pipeline WHERE name = $1 AND term = $3)";
+        let delete = "DELETE FROM outboxd.swept WHERE pipeline = $1 AND lsn < (
+            SELECT least(lsn, $2, (SELECT min(restart_lsn) FROM pg_replication_slots WHERE temporary AND database = current_database()))
+            FROM outboxd.pipeline WHERE name = $1 AND term = $3)";
         self.store(sql).execute(delete, &[&window_start.map(|lsn| PgLsn::from(lsn.0)), &self.term]).await
     }
 }
