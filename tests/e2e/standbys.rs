@@ -31,6 +31,8 @@ fn rolling_kills(f: &Fixture, config: &Config) -> Duration {
         relays[leader] = config.start_standby();
     }
     writers.stop();
+    // The relays are killed on return.
+    f.wait_until_confirmed();
     longest
 }
 

@@ -12,11 +12,9 @@ use outboxd_router::Record;
 
 use crate::alarms::{Alarm, Alarms};
 use crate::parking::{Disposition, Parked, ParkedIndex, StoredEvent, TopicHold};
-use crate::{Chunks, KnownTopic, Mark, Metrics, Place, Position, Progress, Slot, Source, State, Sweeper};
-
-/// An answer that can be awaited on any thread.
-pub trait Reply<T>: Future<Output = Result<T>> + Send {}
-impl<T, F: Future<Output = Result<T>> + Send> Reply<T> for F {}
+use crate::{
+    Chunks, KnownTopic, Mark, Metrics, Place, Position, Progress, Reply, Slot, Source, State, Sweeper,
+};
 
 pub trait Host: Sized + 'static {
     type Runtime: Runtime;

@@ -17,6 +17,7 @@ mod rows;
 pub mod slot;
 mod streamed;
 mod visit;
+mod volatility;
 mod waiting;
 
 pub use definition::Definition;

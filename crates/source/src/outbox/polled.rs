@@ -9,8 +9,8 @@ use outboxd_decoder::Lsn;
 use tokio_postgres::Client;
 
 use super::Outbox;
-use crate::checks::clock;
 use crate::definition::sql_text;
+use crate::volatility;
 
 impl Outbox {
     pub fn is_polled(&self) -> bool {
@@ -115,7 +115,7 @@ impl Outbox {
             let is_cleared = sql
                 .query_one_scalar::<bool, _>(&format!("SELECT {condition} IS FALSE FROM {marked}"), &[])
                 .await?;
-            Ok((is_cleared, clock::find_in(sql, &condition, &blank, pending).await?))
+            Ok((is_cleared, volatility::culprit(sql, &condition, &blank, pending).await?))
         };
         match examine.await {
             Ok((_, Some(culprit))) => {
